@@ -1,0 +1,63 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+NATIVE := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-slow test-gpu benchmarks lint format install clean
+
+demo: install
+	rm -rf build/demo
+	$(BIN)/nccl-prof replay examples/tapes/2.32.7-v7-healthy-4threads -o build/demo
+	$(BIN)/nccl-prof report build/demo
+	$(BIN)/nccl-prof channels build/demo --limit 4
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest
+
+test-slow: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/python -m pytest -m slow
+
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m pytest -m gpu
+
+benchmarks: $(VENV)/.test
+	$(BIN)/python -m pytest benchmarks
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $$(nproc) -I FILE $(BIN)/clang-tidy --quiet FILE -- \
+	  -std=c++17 -Icsrc '-DNCCL_PROF_VERSION="0"' \
+	  -isystem "$$($(BIN)/python -m nanobind --include_dir)" \
+	  -isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+format: $(VENV)/.lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+install: $(VENV)/.installed
+
+clean:
+	rm -rf $(VENV) build dist
+
+# The build tools stay in the environment, so that a change to csrc/ rebuilds only what it touches.
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install 'scikit-build-core>=0.10' 'nanobind>=2.4' cmake ninja
+	touch $@
+
+BUILD = PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --no-build-isolation --config-settings=build-dir=$(VENV)/build
+
+$(VENV)/.installed: $(VENV)/.created $(NATIVE)
+	@echo "Building nccl-prof in $(VENV); the first time takes a minute or two."
+	@$(BUILD) --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | install
+	@$(BUILD) --editable '.[$*]'
+	@touch $@

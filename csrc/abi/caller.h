@@ -1,0 +1,97 @@
+// Calls a plugin as NCCL does, at one version.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "abi/layouts.h"
+#include "abi/translate.h"
+#include "abi/vocabulary.h"
+
+namespace ncclprof::abi {
+
+// The argument of a state. Which member counts depends on the state.
+struct StateChange {
+  int state = 0;
+  bool has_arguments = false;
+  uint64_t value = 0;  // A size, a timer, a count or a pointer.
+  int steps = 0;
+  uint64_t cpu_ns = 0;
+};
+
+template <int V>
+class Caller {
+ public:
+  explicit Caller(const void* symbol) : profiler_(static_cast<const Profiler<V>*>(symbol)) {}
+
+  int init(const Membership& comm, void** context, int* mask, Logger logger) const {
+    int result = 0;
+    if constexpr (V < 4) {
+      result = profiler_->init(context, mask);
+    } else if constexpr (V == 4) {
+      result = profiler_->init(context, mask, comm.name, comm.comm_id, comm.n_nodes, comm.n_ranks, comm.rank, logger);
+    } else if constexpr (V < 8) {
+      result = profiler_->init(context, comm.comm_id, mask, comm.name, comm.n_nodes, comm.n_ranks, comm.rank, logger);
+    } else {
+      Config config{};
+      result = profiler_->init(context, comm.comm_id, mask, comm.name, comm.n_nodes, comm.n_ranks, comm.rank, logger,
+                               &config);
+    }
+    // Plugins may look at their caller's address, which a tail call would hide.
+    asm volatile("");
+    return result;
+  }
+
+  template <Type T>
+  [[gnu::always_inline]] void* start(void* context, Event event) const {
+    Descriptor<V> descriptor;
+    std::memset(&descriptor, 0, sizeof descriptor);
+    event.type = T;
+    write<T>(event, descriptor);
+    void* handle = nullptr;
+    profiler_->start(context, &handle, &descriptor);
+    return handle;
+  }
+
+  // For a type that is known only at run time. Null if this version lacks it.
+  template <uint32_t T = kGroup>
+  void* start_any(void* context, const Event& event) const {
+    if constexpr ((types_of(V) & T) == 0) {
+      return nullptr;
+    } else {
+      return event.type == T ? start<static_cast<Type>(T)>(context, event) : start_any<2 * T>(context, event);
+    }
+  }
+
+  [[gnu::always_inline]] void state(void* handle, const StateChange& change) const {
+    StateArguments<V> arguments;
+    std::memset(&arguments, 0, sizeof arguments);
+    arguments.as.progress.bytes = change.value;  // Every member starts here, and the machine is little-endian.
+    arguments.as.progress.steps = change.steps;
+    if constexpr (V >= 8) {
+      arguments.stamp.cpu_ns = change.cpu_ns;
+    }
+    profiler_->state(handle, change.state, change.has_arguments || V >= 8 ? &arguments : nullptr);
+  }
+
+  [[gnu::always_inline]] void stop(void* handle, uint64_t cpu_ns = 0) const {
+    if constexpr (V < 8) {
+      profiler_->stop(handle);
+    } else if (cpu_ns == 0) {
+      profiler_->stop(handle, nullptr);
+    } else {
+      Descriptor<V> stamps{};
+      stamps.stamp.cpu_ns = cpu_ns;
+      profiler_->stop(handle, &stamps);
+    }
+  }
+
+  void finalize(void* context) const { profiler_->finalize(context); }
+
+  static constexpr int kVersion = V;
+
+ private:
+  const Profiler<V>* profiler_;
+};
+
+}  // namespace ncclprof::abi

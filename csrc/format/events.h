@@ -1,0 +1,107 @@
+// The records of an `events` block: what the encoder and the decoder agree on.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace ncclprof::format {
+
+constexpr uint32_t kMaxContexts = 1U << 18U;
+
+enum ShapeFlag : uint8_t { kP2pFlag = 1, kReplayFlag = 2, kCopyEngineFlag = 4, kSymmetricFlag = 8 };
+
+// The first byte of an operation: 0100xtcc.
+namespace op_tag {
+constexpr unsigned kBase = 0x40;
+constexpr unsigned kKindMask = 0xF0;
+constexpr unsigned kExtended = 0x08;
+constexpr unsigned kUserTag = 0x04;
+constexpr unsigned kCallMask = 0x03;
+}  // namespace op_tag
+
+enum class CallLink : uint8_t { kNone, kInline, kNumber };
+
+// The first byte of a channel's start or end: 1e0xccoo.
+namespace channel_tag {
+constexpr unsigned kBase = 0x80;
+constexpr unsigned kKindMask = 0xA0;
+constexpr unsigned kEnd = 0x40;
+constexpr unsigned kExtended = 0x10;
+constexpr unsigned kChannelMask = 0x0C;
+constexpr unsigned kNextChannel = 0x00;
+constexpr unsigned kSameChannel = 0x04;
+constexpr unsigned kChannelZero = 0x08;
+constexpr unsigned kChannelFollows = 0x0C;
+constexpr unsigned kOpMask = 0x03;
+constexpr unsigned kOpFollows = 0x02;  // 0 and 1 are the difference itself.
+}  // namespace channel_tag
+
+// The first byte of any other record.
+enum class Detail : uint8_t {
+  kShape = 1,
+  kCall,
+  kCancel,
+  kAnchor,
+  kTransfer,
+  kNetRequests,
+  kPhaseStart,
+  kPhaseEnd,
+  kLaunchStart,
+  kLaunchEnd,
+  kProxyState,
+  kEnd,
+};
+constexpr unsigned kDetailLimit = 0x40;
+
+struct DetailLayout {
+  const char* name;
+  const char* columns;  // Separated by spaces.
+};
+
+// By Detail, from kCall on. Columns may be added at the end.
+constexpr std::array<DetailLayout, static_cast<size_t>(Detail::kEnd)> kDetailLayouts = {{
+    {"", ""},
+    {"", ""},
+    {"call", "number shape call_ns count root user_tag seq"},
+    {"cancel", "number"},
+    {"anchor", "host_ns gpu_time"},
+    {"transfer",
+     "id op channel peer is_send steps start_ns end_ns bytes steps_done state send_gpu_wait_ns peer_wait_ns "
+     "send_wait_ns recv_wait_ns flush_wait_ns recv_gpu_wait_ns timed_steps origin_pid origin_context"},
+    {"net_requests", "transfer kind device endpoint opcode requests bytes busy_ns"},
+    {"phase_start", "id op channel phase gpu_time"},
+    {"phase_end", "id gpu_time"},
+    {"launch_start", "id host_ns cuda_stream"},
+    {"launch_end", "id host_ns"},
+    {"proxy_state", "host_ns state appended"},
+}};
+
+struct Op {
+  uint32_t shape;
+  uint32_t position;
+  int64_t number;
+  int64_t seq;
+  int64_t count;
+  int64_t peer;
+  int64_t enqueue_ns;
+  CallLink link;
+  int64_t call;  // Its time, or its number.
+  int64_t user_tag;
+};
+
+// The values that one context's records are coded against, within one segment.
+struct Running {
+  struct PerShape {
+    int64_t seq = 0;
+    int64_t count = 0;
+  };
+  int64_t op = 0;
+  int64_t enqueue_ns = 0;
+  int64_t channel_op = 0;
+  int64_t channel_time = 0;
+  uint8_t channel = 0;
+  std::vector<PerShape> shapes;
+};
+
+}  // namespace ncclprof::format

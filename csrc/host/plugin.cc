@@ -1,0 +1,67 @@
+#include "host/plugin.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstdarg>
+#include <cstdio>
+#include <stdexcept>
+#include <tuple>
+
+namespace ncclprof::host {
+namespace {
+
+void* open_library(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    throw std::runtime_error(std::string("cannot load the plugin: ") + dlerror());  // NOLINT(concurrency-mt-unsafe)
+  }
+  return library;
+}
+
+template <int V = abi::kNewest>
+AnyCaller find_caller(void* library, const std::string& path, int version) {
+  if (void* symbol = dlsym(library, ("ncclProfiler_v" + std::to_string(V)).c_str());
+      symbol != nullptr && (version == 0 || version == V)) {
+    return abi::Caller<V>(symbol);
+  }
+  if constexpr (V > 1) {
+    return find_caller<V - 1>(library, path, version);
+  }
+  dlclose(library);
+  throw std::runtime_error(path + " exports no ncclProfiler_v" + (version == 0 ? "1 to v8" : std::to_string(version)));
+}
+
+// NOLINTNEXTLINE(modernize-avoid-variadic-functions): NCCL's logger is one.
+void log_warnings(int level, unsigned long /*subsystem*/, const char* /*file*/, int /*line*/, const char* format, ...) {
+  constexpr int kWarn = 2;
+  if (level != kWarn) {
+    return;
+  }
+  std::array<char, 1024> message{};
+  va_list arguments;
+  va_start(arguments, format);
+  std::ignore = std::vsnprintf(message.data(), message.size(), format, arguments);
+  va_end(arguments);
+  std::ignore = std::fprintf(stderr, "plugin: %s\n", message.data());
+}
+
+}  // namespace
+
+Plugin::Plugin(const std::string& path, int version)
+    : library_(open_library(path)), caller_(find_caller(library_, path, version)) {}
+
+Plugin::~Plugin() { dlclose(library_); }
+
+void* Plugin::init(const abi::Membership& comm) {
+  void* context = nullptr;
+  const int result = with_caller([&](const auto& caller) { return caller.init(comm, &context, &mask_, log_warnings); });
+  return result == abi::kSuccess ? context : nullptr;
+}
+
+const abi::StandIn* Plugin::stand_in() const {
+  const auto entry = reinterpret_cast<abi::StandInEntry>(dlsym(library_, abi::kStandInSymbol));
+  return entry != nullptr ? entry(abi::kStandInVersion) : nullptr;
+}
+
+}  // namespace ncclprof::host

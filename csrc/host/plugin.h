@@ -1,0 +1,43 @@
+// A profiler plugin, loaded the way NCCL loads one.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "abi/caller.h"
+#include "abi/stand_in.h"
+
+namespace ncclprof::host {
+
+using AnyCaller = std::variant<abi::Caller<1>, abi::Caller<2>, abi::Caller<3>, abi::Caller<4>, abi::Caller<5>,
+                               abi::Caller<6>, abi::Caller<7>, abi::Caller<8>>;
+
+class Plugin {
+ public:
+  // Version 0 is the newest that the library exports. Throws std::runtime_error.
+  Plugin(const std::string& path, int version);
+  ~Plugin();
+  Plugin(const Plugin&) = delete;
+  Plugin& operator=(const Plugin&) = delete;
+
+  // Returns the context, which is null if the plugin refused.
+  void* init(const abi::Membership& comm);
+
+  // Calls `use` with the abi::Caller of this plugin's version.
+  template <class Use>
+  decltype(auto) with_caller(Use use) const {
+    return std::visit(use, caller_);
+  }
+
+  [[nodiscard]] int version() const { return static_cast<int>(caller_.index()) + 1; }
+  [[nodiscard]] uint32_t mask() const { return static_cast<uint32_t>(__atomic_load_n(&mask_, __ATOMIC_RELAXED)); }
+  // Null for any plugin but ours.
+  [[nodiscard]] const abi::StandIn* stand_in() const;
+
+ private:
+  void* library_;
+  AnyCaller caller_;
+  int mask_ = 0;  // Plugins keep its address.
+};
+
+}  // namespace ncclprof::host

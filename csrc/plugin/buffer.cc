@@ -1,0 +1,93 @@
+#include "plugin/buffer.h"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <new>
+#include <system_error>
+
+#include "plugin/system.h"
+
+namespace ncclprof::plugin {
+namespace {
+
+constexpr uint64_t kOneChange = uint64_t{1} << 32U;
+
+uint64_t changed(uint64_t top, uint32_t new_top) { return ((top & ~(kOneChange - 1)) + kOneChange) | new_top; }
+
+}  // namespace
+
+Pool::Pool(size_t bytes) : size_(bytes / sizeof(Chunk)), chunks_(static_cast<Chunk*>(map_zeroed(bytes))) {
+  // Otherwise each fork of a data loader would make the callbacks fault on every page again.
+  madvise(chunks_, bytes, MADV_DONTFORK);
+  for (size_t i = size_; i-- > 0;) {
+    give(new (&chunks_[i]) Chunk{});  // Touches the pages now, so that no callback does.
+  }
+}
+
+Chunk* Pool::take(size_t reserve) {
+  uint64_t top = top_.load(std::memory_order_acquire);
+  while (static_cast<uint32_t>(top) != 0 && n_free_.load(std::memory_order_relaxed) > static_cast<int64_t>(reserve)) {
+    Chunk* chunk = &chunks_[static_cast<uint32_t>(top) - 1];
+    if (top_.compare_exchange_weak(top, changed(top, chunk->next_free.load(std::memory_order_relaxed)),
+                                   std::memory_order_acquire)) {
+      n_free_.fetch_sub(1, std::memory_order_relaxed);
+      return chunk;
+    }
+  }
+  return nullptr;
+}
+
+void Pool::give(Chunk* chunk) {
+  n_free_.fetch_add(1, std::memory_order_relaxed);
+  uint64_t top = top_.load(std::memory_order_relaxed);
+  do {
+    chunk->next_free.store(static_cast<uint32_t>(top), std::memory_order_relaxed);
+  } while (!top_.compare_exchange_weak(top, changed(top, static_cast<uint32_t>(chunk - chunks_) + 1),
+                                       std::memory_order_release, std::memory_order_relaxed));
+}
+
+namespace producers {
+namespace {
+
+pthread_key_t slot_key;
+
+void release(void* producer) { static_cast<Producer*>(producer)->owner.store(0, std::memory_order_release); }
+
+}  // namespace
+
+Producer* find_or_adopt() {
+  if (void* known = pthread_getspecific(slot_key); known != nullptr) {
+    return static_cast<Producer*>(known);
+  }
+  const uintptr_t thread = this_thread();
+  for (size_t i = 0; i < all.size(); ++i) {
+    Producer& slot = all[(home_of(thread) + i) % all.size()];
+    if (uintptr_t vacant = 0; slot.owner.compare_exchange_strong(vacant, thread, std::memory_order_acquire)) {
+      slot.thread_id.store(static_cast<int>(syscall(SYS_gettid)), std::memory_order_relaxed);
+      pthread_setspecific(slot_key, &slot);
+      return &slot;
+    }
+  }
+  return nullptr;
+}
+
+void reset() {
+  for (Producer& slot : all) {
+    new (&slot) Producer{};
+  }
+  // A new key, so that the thread which forked forgets its slot.
+  static bool has_key = false;
+  if (has_key) {
+    pthread_key_delete(slot_key);
+  }
+  const int error = pthread_key_create(&slot_key, release);
+  has_key = error == 0;
+  if (!has_key) {
+    throw std::system_error(error, std::generic_category());
+  }
+}
+
+}  // namespace producers
+}  // namespace ncclprof::plugin

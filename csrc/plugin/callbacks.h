@@ -1,0 +1,220 @@
+// What happens on NCCL's threads for collectives, sends, receives and their channels.
+//
+// The usual path fills in one record and returns. Nothing here locks, allocates or calls the system.
+#pragma once
+
+#include <cstdint>
+
+#include "abi/vocabulary.h"
+#include "format/events.h"
+#include "plugin/buffer.h"
+#include "plugin/clock.h"
+#include "plugin/context.h"
+#include "plugin/engine.h"
+
+namespace ncclprof::plugin {
+
+// A null handle would silence an event's children, so every start gets one.
+inline const Handle kIgnored{Kind::kIgnored, 0};
+
+// Reading the clock costs as much as the rest of a callback, so channels do it only when the GPU's
+// timer has moved on this far. Ends make the anchors; starts add one in case nothing ever ends.
+constexpr uint64_t kEndAnchorTicks = 250'000;
+constexpr uint64_t kStartAnchorTicks = 20'000'000;
+
+template <class Record>
+struct Slot {
+  Lane<Record>* lane;
+  Record* record;  // Null if there is no room.
+};
+
+template <class Record>
+[[gnu::noinline]] Slot<Record> claim_slowly(Lane<Record> Producer::* which) {
+  Engine* running = engine.load(std::memory_order_acquire);
+  Producer* producer = running != nullptr ? producers::find_or_adopt() : nullptr;
+  if (producer == nullptr) {
+    return {};
+  }
+  Lane<Record>& lane = producer->*which;
+  if (Record* record = lane.claim(); record != nullptr) {
+    return {&lane, record};
+  }
+  Chunk* chunk = running->take_chunk(/*optional=*/std::is_same_v<Record, DetailRecord>);
+  return {&lane, chunk != nullptr ? lane.extend(chunk) : nullptr};
+}
+
+template <class Record>
+[[gnu::always_inline]] inline Slot<Record> claim(Lane<Record> Producer::* which) {
+  if (Producer* producer = producers::at_home(); producer != nullptr) {
+    if (Record* record = (producer->*which).claim(); record != nullptr) {
+      return {&(producer->*which), record};
+    }
+  }
+  return claim_slowly(which);
+}
+
+// Counts a record that is lost, and returns the handle for its children.
+Handle drop(Handle handle, Unit unit);
+void identify(Context& context, uint64_t comm_id, int rank, const char* name);
+// Whether the filters keep an operation. Every rank comes to the same answer.
+Fate filter(const Context& context, const IssueRecord& op);
+bool is_too_small(const Context& context, const IssueRecord& record);
+void anchor(Handle channel);
+
+[[gnu::always_inline]] inline uint32_t count_up(std::atomic<uint32_t>& counter) {
+  return counter.fetch_add(1, std::memory_order_relaxed);
+}
+
+[[gnu::always_inline]] inline Handle begin_kernel(Handle owner) {
+  const Context* context = contexts::find(owner);
+  return context == nullptr
+             ? kIgnored
+             : Handle(Kind::kKernel, owner.context(), context->n_ops.load(std::memory_order_relaxed) + 1);
+}
+
+[[gnu::always_inline]] inline Handle begin_call(Handle owner, const abi::Event& event, bool is_p2p) {
+  Context* context = contexts::find(owner);
+  if (context == nullptr) {
+    return kIgnored;
+  }
+  const Name dtype = names::of(event.dtype);
+  if (event.captured) {
+    // A capture is no operation, and its replays need only its type, which the handle carries.
+    return {Kind::kCapturedCall, owner.context(), 0, dtype};
+  }
+  const Name func = names::of(event.func);
+  Handle handle(Kind::kCall, owner.context(), count_up(context->n_calls) + 1, dtype);
+  auto& of_func = context->n_calls_by_func[func < names::kFirstDtype ? func : names::kNone];
+  const uint32_t seq = of_func.load(std::memory_order_relaxed);
+  of_func.store(seq + 1, std::memory_order_relaxed);
+
+  const auto [lane, record] = claim(&Producer::issues);
+  if (record == nullptr) {
+    return drop(handle, Unit::kOps);
+  }
+  record->ticks = clock::ticks();
+  record->count = event.count;
+  record->seq_or_stream = reinterpret_cast<uint64_t>(event.stream);
+  record->user_tag = event.user_tag;
+  record->peer = is_p2p ? -1 : event.peer;
+  record->position = seq;
+  record->shape = {func, dtype, 0, 0, 0, 0, 0, static_cast<uint8_t>(is_p2p ? format::kP2pFlag : 0)};
+  if (context->min_bytes != 0 && is_too_small(*context, *record)) {
+    handle = handle.with(Fate::kTooSmall);
+  }
+  record->handle = handle;
+  lane->commit(record);
+  return handle;
+}
+
+[[gnu::always_inline]] inline uint64_t next_for_peer(Context& context, int peer, bool is_send) {
+  return static_cast<uint32_t>(peer) < context.n_peers
+             ? count_up(context.peer_counts[(2 * static_cast<size_t>(peer)) + (is_send ? 1 : 0)])
+             : static_cast<uint64_t>(format::kUnknown);
+}
+
+// `kind` is kP2pFlag, kCopyEngineFlag or 0.
+template <int V>
+[[gnu::always_inline]] inline Handle begin_op(Handle owner, const abi::Event& event, unsigned kind) {
+  Context* context = contexts::find(owner);
+  if (context == nullptr) {
+    return drop(Handle(Kind::kOp, 0), Unit::kOps);
+  }
+  if (!abi::init_has_identity(V) && !context->identified.load(std::memory_order_relaxed)) {
+    identify(*context, event.comm_id, event.rank, event.comm_name);
+  }
+  Handle handle(Kind::kOp, owner.context(), count_up(context->n_ops) + 1);
+  const Name func = names::of(event.func);
+  const uint64_t seq = kind == format::kP2pFlag ? next_for_peer(*context, event.peer, func == names::kSend) : event.seq;
+
+  // RCCL's parents may be garbage, so only this context's own are believed.
+  Handle call(event.parent);
+  const bool is_replay = call.kind() == Kind::kCapturedCall;
+  if ((call.kind() != Kind::kCall && !is_replay) || call.context() != owner.context()) {
+    call = Handle(Kind::kNone, 0);
+  }
+  if (call.fate() == Fate::kDropped) {
+    return handle.with(Fate::kDropped);  // Counted with its call.
+  }
+  const auto [lane, record] = claim(&Producer::issues);
+  if (record == nullptr) {
+    return drop(handle, call.kind() == Kind::kCall ? Unit::kOthers : Unit::kOps);
+  }
+  const Handle kernel(event.group);
+  record->parent = call;
+  record->ticks = clock::ticks();
+  record->count = event.count;
+  record->seq_or_stream = seq;
+  record->user_tag = event.user_tag;
+  record->peer = event.peer;
+  record->position = kernel.kind() == Kind::kKernel ? handle.number() - kernel.number() : 0;
+  const unsigned flags =
+      kind | (is_replay ? format::kReplayFlag : 0U) | (event.symmetric ? format::kSymmetricFlag : 0U);
+  record->shape = {func,
+                   names::of(event.dtype),
+                   names::of(event.algo),
+                   names::of(event.proto),
+                   names::of(event.variant),
+                   event.n_channels,
+                   event.n_warps,
+                   static_cast<uint8_t>(flags)};
+  if (context->sample != 1 || context->min_bytes != 0) {
+    handle = handle.with(filter(*context, *record));
+  }
+  record->handle = handle;
+  lane->commit(record);
+  return handle;
+}
+
+// `timer` is null where the version has no GPU timer, and the host's time stands in.
+[[gnu::always_inline]] inline bool mark_channel(Handle handle, const uint64_t* timer) {
+  const auto [lane, record] = claim(&Producer::channels);
+  if (record == nullptr) {
+    return false;
+  }
+  *record = {handle, timer != nullptr ? *timer : clock::ticks()};
+  lane->commit(record);
+  return true;
+}
+
+[[gnu::always_inline]] inline void anchor_if_due(Handle channel, uint64_t timer, std::atomic<uint64_t> Context::* last,
+                                                 uint64_t interval) {
+  if (Context* context = contexts::find(channel); context != nullptr) {
+    // Shifted channels report earlier times, which are no reason to read the clock.
+    const uint64_t distance = timer - (context->*last).load(std::memory_order_relaxed);
+    if (distance + (64 * interval) >= 65 * interval) {
+      (context->*last).store(timer, std::memory_order_relaxed);
+      anchor(channel);
+    }
+  }
+}
+
+template <int V>
+[[gnu::always_inline]] inline Handle begin_channel(const abi::Event& event) {
+  const Handle op(event.parent);
+  if (op.kind() != Kind::kOp) {
+    drop(Handle(Kind::kChannel, 0), Unit::kChannels);
+    return kIgnored;
+  }
+  const Handle handle = op.with(Kind::kChannel).with_aux(event.channel);
+  if (op.fate() == Fate::kDropped || !mark_channel(handle, abi::has_gpu_timer(V) ? &event.timer : nullptr)) {
+    return drop(handle, Unit::kChannels);
+  }
+  if (abi::has_gpu_timer(V)) {
+    anchor_if_due(handle, event.timer, &Context::anchored_start, kStartAnchorTicks);
+  }
+  return handle;
+}
+
+[[gnu::always_inline]] inline void end_channel(Handle handle, const uint64_t* timer) {
+  if (handle.fate() == Fate::kDropped) {
+    return;
+  }
+  if (!mark_channel(handle.with(Kind::kChannelEnd), timer)) {
+    drop(handle, Unit::kOthers);
+  } else if (timer != nullptr) {
+    anchor_if_due(handle, *timer, &Context::anchored_end, kEndAnchorTicks);
+  }
+}
+
+}  // namespace ncclprof::plugin

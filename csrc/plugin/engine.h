@@ -1,0 +1,65 @@
+// The buffer, and the thread that empties it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include "plugin/buffer.h"
+#include "plugin/identity.h"
+#include "plugin/settings.h"
+
+namespace ncclprof::plugin {
+
+class Recorder;
+
+// Never destroyed: NCCL's threads may call the plugin while the process exits.
+class Engine {
+ public:
+  Engine();
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] int pid() const { return pid_; }
+  int add_process(ProcessIdentity process);
+
+  // Null if the buffer is full. Optional events leave the last part of it to the others.
+  Chunk* take_chunk(bool optional);
+
+  // With the real clock, a thread does the writing.
+  void start_thread();
+  // Waits, but not for long, until all that is recorded has been written.
+  void await_write(bool exiting);
+
+  // With a supplied clock, the stand-in's own threads do it. Returns 0 or an errno.
+  int write_now(int process, bool exited);
+
+ private:
+  void run();
+  // Returns the bytes that were waiting.
+  size_t write_once(bool asked, bool exiting);
+
+  Settings settings_;
+  int pid_;
+  Pool pool_;
+  std::mutex recorder_lock_;
+  std::unique_ptr<Recorder> recorder_;
+  int64_t next_beat_ns_ = 0;
+  uint64_t idle_beats_ = 0;
+
+  std::mutex control_lock_;
+  std::condition_variable control_;
+  uint64_t n_asked_ = 0;
+  uint64_t n_answered_ = 0;
+  bool exiting_ = false;
+  bool running_ = false;
+};
+
+// Null until the first init, and again in the child of a fork.
+inline std::atomic<Engine*> engine;
+
+}  // namespace ncclprof::plugin

@@ -1,0 +1,186 @@
+// The exported symbols: each version's functions, routed to the callbacks.
+
+#include "abi/layouts.h"
+#include "abi/stand_in.h"
+#include "abi/translate.h"
+#include "plugin/callbacks.h"
+#include "plugin/detail_callbacks.h"
+#include "plugin/lifecycle.h"
+
+namespace ncclprof::plugin {
+namespace {
+
+using abi::read;
+
+// NCCL mishandles a failed init, so every function reports success.
+template <int V>
+int init(void** context, int* mask) {
+  open_context(V, {}, __builtin_return_address(0), context, mask);
+  return abi::kSuccess;
+}
+
+template <int V>
+int init(void** context, int* mask, const char* name, uint64_t id, int nodes, int ranks, int rank,
+         abi::Logger /*logger*/) {
+  open_context(V, {id, name, nodes, ranks, rank}, __builtin_return_address(0), context, mask);
+  return abi::kSuccess;
+}
+
+template <int V>
+int init(void** context, uint64_t id, int* mask, const char* name, int nodes, int ranks, int rank,
+         abi::Logger /*logger*/) {
+  open_context(V, {id, name, nodes, ranks, rank}, __builtin_return_address(0), context, mask);
+  return abi::kSuccess;
+}
+
+template <int V>
+int init(void** context, uint64_t id, int* mask, const char* name, int nodes, int ranks, int rank,
+         abi::Logger /*logger*/, abi::Config* config) {
+  if (config != nullptr) {
+    *config = {};  // NCCL's own stamps and its probe kernels both cost time.
+  }
+  open_context(V, {id, name, nodes, ranks, rank}, __builtin_return_address(0), context, mask);
+  return abi::kSuccess;
+}
+
+// Each type has a function of its own, so that the cheap ones do not pay to save the registers
+// that the others need.
+template <int V, abi::Type T>
+[[gnu::noinline]] int start_as(Handle owner, void** handle, const abi::Descriptor<V>& descriptor) {
+  const abi::Event event = read<T>(descriptor);
+  Handle result = kIgnored;
+  if constexpr (T == abi::kKernelCh) {
+    result = begin_channel<V>(event);
+  } else if constexpr (T == abi::kColl) {
+    result = begin_op<V>(owner, event, 0);
+  } else if constexpr (T == abi::kP2p) {
+    result = begin_op<V>(owner, event, format::kP2pFlag);
+  } else if constexpr (T == abi::kCeColl) {
+    result = begin_op<V>(owner, event, format::kCopyEngineFlag);
+  } else if constexpr (T == abi::kCollApi || T == abi::kP2pApi) {
+    result = begin_call(owner, event, T == abi::kP2pApi);
+  } else if constexpr (T == abi::kProxyOp) {
+    result = begin_transfer(owner, event);
+  } else if constexpr (T == abi::kProxyStep) {
+    result = begin_step(event);
+  } else if constexpr (T == abi::kNetPlugin) {
+    result = begin_net_request(event);
+  } else if constexpr (T == abi::kKernelPhase) {
+    result = begin_phase(event);
+  } else if constexpr (T == abi::kKernelLaunch) {
+    result = begin_launch(owner, event);
+  } else if constexpr (T == abi::kProxyCtrl) {
+    result = owner.with(Kind::kProxyCtrl);
+  }
+  *handle = result.opaque();
+  return abi::kSuccess;
+}
+
+template <int V, abi::Type First, abi::Type... Rest>
+[[gnu::always_inline]] inline int dispatch(Handle owner, void** handle, const abi::Descriptor<V>& descriptor) {
+  if constexpr ((abi::types_of(V) & First) != 0) {
+    if (descriptor.type == First) {
+      return start_as<V, First>(owner, handle, descriptor);
+    }
+  }
+  if constexpr (sizeof...(Rest) > 0) {
+    return dispatch<V, Rest...>(owner, handle, descriptor);
+  }
+  *handle = kIgnored.opaque();
+  return abi::kSuccess;
+}
+
+template <int V>
+int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
+  if (handle == nullptr) {
+    return abi::kSuccess;
+  }
+  if (descriptor == nullptr || descriptor->type == uint64_t{abi::kGroupApi}) {
+    *handle = kIgnored.opaque();
+    return abi::kSuccess;
+  }
+  const Handle owner = Handle(context).kind() == Kind::kContext ? Handle(context) : Handle(Kind::kContext, 0);
+  if (descriptor->type == abi::kGroup) {
+    *handle = begin_kernel(owner).opaque();
+    return abi::kSuccess;
+  }
+  return dispatch<V, abi::kKernelCh, abi::kColl, abi::kCollApi, abi::kP2p, abi::kP2pApi, abi::kProxyStep, abi::kProxyOp,
+                  abi::kNetPlugin, abi::kKernelPhase, abi::kKernelLaunch, abi::kProxyCtrl, abi::kCeColl>(owner, handle,
+                                                                                                         *descriptor);
+}
+
+template <int V>
+int stop(void* opaque) {
+  const Handle handle(opaque);
+  if (handle.kind() >= Kind::kTransfer) {
+    end_detail(handle);
+  } else if (!abi::has_gpu_timer(V) && handle.kind() == Kind::kChannel) {
+    end_channel(handle, nullptr);
+  }
+  return abi::kSuccess;
+}
+
+template <int V>
+int stop(void* opaque, abi::Descriptor<V>* /*stamps*/) {
+  return stop<V>(opaque);
+}
+
+template <int V>
+[[gnu::noinline]] int detail_state(Handle handle, int state, const abi::StateArguments<V>* arguments) {
+  uint64_t value = kNoValue;
+  if (arguments != nullptr && handle.kind() == Kind::kProxyCtrl) {
+    value = static_cast<uint32_t>(arguments->as.appended);
+  } else if (arguments != nullptr && handle.kind() == Kind::kPhase) {
+    value = arguments->as.timer;
+  } else if (arguments != nullptr && (handle.kind() == Kind::kStep) == abi::steps_have_sizes(V)) {
+    value = arguments->as.progress.bytes;
+  }
+  mark_detail(handle, state, value);
+  return abi::kSuccess;
+}
+
+template <int V>
+int state(void* opaque, int state, abi::StateArguments<V>* arguments) {
+  const Handle handle(opaque);
+  if (handle.kind() >= Kind::kTransfer) {
+    return detail_state(handle, state, arguments);
+  }
+  if (abi::has_gpu_timer(V) && handle.kind() == Kind::kChannel && state == abi::kKernelChStop && arguments != nullptr) {
+    end_channel(handle, &arguments->as.timer);
+  }
+  return abi::kSuccess;
+}
+
+int finalize(void* context) {
+  close_context(Handle(context));
+  return abi::kSuccess;
+}
+
+template <int V>
+constexpr abi::Profiler<V> kProfiler = {"nccl-prof", init<V>, start<V>, stop<V>, state<V>, finalize};
+
+}  // namespace
+}  // namespace ncclprof::plugin
+
+// NOLINTBEGIN(readability-identifier-naming,misc-use-internal-linkage): NCCL looks these names up.
+#pragma GCC visibility push(default)
+extern "C" {
+
+using ncclprof::abi::Profiler;
+using ncclprof::plugin::kProfiler;
+
+Profiler<1> ncclProfiler_v1 = kProfiler<1>;
+Profiler<2> ncclProfiler_v2 = kProfiler<2>;
+Profiler<3> ncclProfiler_v3 = kProfiler<3>;
+Profiler<4> ncclProfiler_v4 = kProfiler<4>;
+Profiler<5> ncclProfiler_v5 = kProfiler<5>;
+Profiler<6> ncclProfiler_v6 = kProfiler<6>;
+Profiler<7> ncclProfiler_v7 = kProfiler<7>;
+Profiler<8> ncclProfiler_v8 = kProfiler<8>;
+
+const ncclprof::abi::StandIn* ncclProfStandIn(uint32_t version) {
+  return version == ncclprof::abi::kStandInVersion ? &ncclprof::plugin::stand_in() : nullptr;
+}
+}
+#pragma GCC visibility pop
+// NOLINTEND(readability-identifier-naming,misc-use-internal-linkage)

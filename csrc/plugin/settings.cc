@@ -1,0 +1,138 @@
+#include "plugin/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <optional>
+#include <string_view>
+
+#include "abi/vocabulary.h"
+#include "plugin/system.h"
+
+namespace ncclprof::plugin {
+namespace {
+
+constexpr uint32_t kNet = abi::kProxyOp | abi::kProxyStep | abi::kNetPlugin;
+constexpr std::array<std::pair<std::string_view, uint32_t>, 6> kEventWords = {{
+    {"channels", abi::kKernelCh},
+    {"net", kNet},
+    {"phases", abi::kKernelPhase},
+    {"launches", abi::kKernelLaunch},
+    {"proxy", abi::kProxyCtrl},
+    {"all", kNet | abi::kKernelPhase | abi::kKernelLaunch | abi::kProxyCtrl},
+}};
+
+// Not by the C library's rules, which follow the job's locale.
+std::string lower_case(std::string text) {
+  for (char& c : text) {
+    c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  }
+  return text;
+}
+
+// As in nccl-tests, K, M and G are powers of 1024. KB, MB and GB are powers of 1000.
+std::optional<double> unit_bytes(std::string_view unit) {
+  if (unit.empty() || unit == "b") {
+    return 1;
+  }
+  const size_t power = std::string_view("kmgt").find(unit[0]);
+  unit.remove_prefix(1);
+  if (power == std::string_view::npos || (!unit.empty() && unit != "i" && unit != "ib" && unit != "b")) {
+    return std::nullopt;
+  }
+  double bytes = 1;
+  for (size_t i = 0; i <= power; ++i) {
+    bytes *= unit == "b" ? 1000 : 1024;
+  }
+  return bytes;
+}
+
+std::optional<double> parse_number(std::string text, bool is_size) {
+  text.erase(std::remove_if(text.begin(), text.end(), [](char c) { return c == ' ' || c == '\r'; }), text.end());
+  const size_t length = std::min(text.find_first_not_of(is_size ? "0123456789." : "0123456789"), text.size());
+  const std::string_view digits(text.data(), length);
+  const auto points = static_cast<size_t>(std::count(digits.begin(), digits.end(), '.'));
+  const std::optional<double> unit = unit_bytes(lower_case(text.substr(length)));
+  if (points > 1 || length == points || !unit || (!is_size && length < text.size())) {
+    return std::nullopt;
+  }
+  double value = 0;
+  double scale = 1;
+  for (size_t i = 0; i < length; ++i) {
+    if (digits[i] != '.') {
+      value = (value * 10) + (digits[i] - '0');
+      scale *= i > digits.find('.') ? 10 : 1;
+    }
+  }
+  return value * *unit / scale;
+}
+
+struct Rule {
+  bool is_size;
+  double least;
+  double most;
+  const char* wanted;
+};
+
+void read_number(const char* name, uint64_t& setting, const Rule& rule) {
+  const std::string text = environment(name);
+  if (text.empty()) {
+    return;
+  }
+  const std::optional<double> value = parse_number(text, rule.is_size);
+  if (value && *value >= rule.least && *value <= rule.most) {
+    setting = static_cast<uint64_t>(*value);
+  } else {
+    warn(name + ("=" + text.substr(0, 64)) + " is not " + rule.wanted + "; using " + std::to_string(setting) + ".");
+  }
+}
+
+void read_events(Settings& settings) {
+  const std::string text = lower_case(environment("NCCL_PROF_EVENTS"));
+  std::string unknown;
+  for (size_t at = 0, end = 0; (at = text.find_first_not_of(", \r", end)) != std::string::npos;) {
+    end = text.find_first_of(", \r", at);
+    const std::string word = text.substr(at, end - at);
+    const bool off = word[0] == '-';
+    const auto* found = std::find_if(kEventWords.begin(), kEventWords.end(),
+                                     [&](const auto& entry) { return entry.first == word.substr(off ? 1 : 0); });
+    if (found == kEventWords.end()) {
+      unknown += (unknown.empty() ? "" : ", ") + word;
+    } else {
+      (off ? settings.events_off : settings.events_on) |= found->second;
+    }
+  }
+  if (!unknown.empty()) {
+    warn("NCCL_PROF_EVENTS: ignoring " + unknown.substr(0, 64) +
+         ". It takes net, phases, launches, proxy, all, channels and -channels.");
+  }
+}
+
+}  // namespace
+
+Settings read_settings() {
+  constexpr double kKiB = 1024;
+  constexpr double kMiB = kKiB * kKiB;
+  constexpr double kNoLimit = 1e18;
+  Settings settings;
+  if (const std::string dir = environment("NCCL_PROF_DIR"); !dir.empty()) {
+    settings.dir = dir;
+  }
+  // The job may change its working directory later.
+  std::array<char, PATH_MAX> here{};
+  if (settings.dir[0] != '/' && getcwd(here.data(), here.size()) != nullptr) {
+    settings.dir = here.data() + ("/" + settings.dir);
+  }
+  settings.run_id = environment("NCCL_PROF_RUN");
+  read_events(settings);
+  read_number("NCCL_PROF_SAMPLE", settings.sample, {false, 1, 1e9, "a whole number from 1 to 1000000000"});
+  read_number("NCCL_PROF_MIN_BYTES", settings.min_bytes, {true, 0, kNoLimit, "a size, such as 64KiB"});
+  read_number("NCCL_PROF_MAX_DISK", settings.max_disk, {true, 64 * kKiB, kNoLimit, "a size of 64KiB or more"});
+  read_number("NCCL_PROF_BUFFER", settings.buffer, {true, 256 * kKiB, 4096 * kMiB, "a size from 256KiB to 4GiB"});
+  read_number("NCCL_PROF_FLUSH_MS", settings.flush_ms, {false, 1, 1000, "a whole number from 1 to 1000"});
+  return settings;
+}
+
+}  // namespace ncclprof::plugin

@@ -1,0 +1,258 @@
+#include "plugin/stream.h"
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+#include <tuple>
+#include <utility>
+
+#include "plugin/clock.h"
+#include "plugin/system.h"
+
+namespace ncclprof::plugin {
+namespace {
+
+using format::BlockKind;
+using format::Key;
+
+// Small enough that the last segment of each of a thousand processes opens in seconds.
+constexpr size_t kSegmentBytes = 64U << 10U;
+// Keeps what every segment repeats to 3% of it.
+constexpr size_t kSegmentPerPreamble = 32;
+constexpr size_t kMaxSegmentBytes = format::kMaxPayloadBytes / 2;
+constexpr size_t kReservePerComm = 640;
+
+std::string file_stem(const ProcessIdentity& process, int64_t token) {
+  std::string host = process.host.substr(0, 64);
+  std::replace_if(host.begin(), host.end(), [](char c) { return c == '/' || c <= ' ' || c > '~'; }, '_');
+  std::array<char, 17> hex{};
+  std::ignore = std::snprintf(hex.data(), hex.size(), "%016" PRIx64, static_cast<uint64_t>(token));
+  return host + "-" + std::to_string(process.pid) + "-" + hex.data();
+}
+
+bool plays_a_process() { return clock::supplied_ns != nullptr; }
+
+}  // namespace
+
+Stream::Stream(ProcessIdentity process, const Settings& settings, int64_t started_ns)
+    : process_(std::move(process)),
+      settings_(&settings),
+      token_(static_cast<int64_t>(random_token())),
+      started_ns_(started_ns),
+      parts_(settings.dir, file_stem(process_, token_), settings.max_disk),
+      begin_ns_(started_ns),
+      segment_limit_(std::min<size_t>(kSegmentBytes, parts_.part_bytes())) {
+  add(0, nullptr);
+}
+
+CommLog& Stream::add(uint32_t number, Context* context) {
+  if (context != nullptr && logs_.size() == 1 && segment_ == 0 && segment_bytes_ == 0) {
+    started_ns_ = begin_ns_ = context->started_ns;
+  }
+  return *logs_.emplace_back(std::make_unique<CommLog>(number, context));
+}
+
+bool Stream::has_open_comms() const {
+  return std::any_of(logs_.begin() + 1, logs_.end(), [](const auto& log) { return !log->is_closed(); });
+}
+
+bool Stream::has_closing_comms() const {
+  return std::any_of(logs_.begin(), logs_.end(), [](const auto& log) { return log->is_closing(); });
+}
+
+void Stream::release_calls(int64_t now_ns) {
+  for (size_t i = 0; i < logs_.size(); ++i) {
+    if (logs_[i]->release_some_calls()) {
+      flush(now_ns);
+      i = 0;  // A flush may retire logs.
+    }
+  }
+}
+
+bool Stream::segment_is_full() const {
+  size_t bytes = segment_bytes_;
+  for (const auto& log : logs_) {
+    bytes += log->pending_bytes();
+  }
+  return bytes >= segment_limit_;
+}
+
+int64_t Stream::unix_offset_ns() const {
+  return plays_a_process() ? process_.unix_offset_ns : clock::unix_ns() - clock::now_ns();
+}
+
+format::Fields Stream::describe_process() const {
+  format::Fields fields;
+  fields.number(Key::kStream, token_).number(Key::kSegment, segment_).if_known(Key::kPreviousCrc, previous_crc_);
+  fields.number(Key::kBeginNs, begin_ns_).number(Key::kUnixNs, format::plus(begin_ns_, unix_offset_ns()));
+  fields.number(Key::kStartedNs, started_ns_).text(Key::kSource, process_.source);
+  fields.text(Key::kHost, process_.host).text(Key::kClockId, process_.clock_id).if_known(Key::kPid, process_.pid);
+  fields.text(Key::kRunId, process_.run_id)
+      .text(Key::kJobId, process_.job_id)
+      .if_known(Key::kAttempt, process_.attempt);
+  fields.if_known(Key::kLauncherRank, process_.launcher_rank).if_known(Key::kLauncherSize, process_.launcher_size);
+  fields.if_known(Key::kNcclVersion, process_.nccl_version).text(Key::kPluginVersion, NCCL_PROF_VERSION);
+  fields.number(Key::kSample, static_cast<int64_t>(settings_->sample));
+  fields.number(Key::kMinBytes, static_cast<int64_t>(settings_->min_bytes));
+  fields.unless_zero(Key::kEvictedParts, parts_.evicted()).bytes(Key::kWarnings, warnings_so_far());
+  return fields;
+}
+
+format::Fields Stream::describe_beat(int64_t now_ns, bool exited) const {
+  format::Fields fields;
+  fields.number(Key::kNowNs, now_ns).number(Key::kUnixNs, format::plus(now_ns, unix_offset_ns()));
+  fields.unless_zero(Key::kEvictedParts, parts_.evicted());
+  if (exited) {
+    fields.number(Key::kExited, 1).bytes(Key::kWarnings, warnings_so_far());
+  }
+  return fields;
+}
+
+void Stream::add_comms(format::BlockWriter& blocks, std::string& out, bool always, bool counters) {
+  for (const auto& log : logs_) {
+    if (const std::string identity = log->take_identity(always); !identity.empty()) {
+      blocks.add(out, BlockKind::kComm, identity);
+    }
+    if (const std::string fields = counters ? log->take_counters(always) : ""; !fields.empty()) {
+      blocks.add(out, BlockKind::kCounters, fields);
+    }
+  }
+}
+
+// The blocks that must precede anything else that is written now.
+std::string Stream::begin_write(size_t expected_bytes, bool counters) {
+  std::string out;
+  const bool opens_segment = segment_bytes_ == 0;
+  if (opens_segment) {
+    parts_.before_segment(expected_bytes + segment_limit_);
+    blocks_.begin_segment(out);
+    blocks_.add(out, BlockKind::kProcess, describe_process().encoded());
+  }
+  add_comms(blocks_, out, opens_segment, counters || opens_segment);
+  if (opens_segment) {
+    segment_limit_ = std::min<size_t>(std::clamp(kSegmentPerPreamble * out.size(), kSegmentBytes, kMaxSegmentBytes),
+                                      parts_.part_bytes());
+  }
+  return out;
+}
+
+void Stream::warn_of_trouble(int error) {
+  if (error != 0 && first_error_ == 0) {
+    first_error_ = error;
+    if (!plays_a_process()) {  // A stand-in is handed the error.
+      warn("cannot write to " + parts_.dir() + ": " + describe_errno(error) +
+           ". The job goes on; what cannot be written is dropped and counted.");
+    }
+  }
+  if (parts_.evicted() > 0 && !std::exchange(warned_of_cap_, true) && !plays_a_process()) {
+    warn("the trace has reached NCCL_PROF_MAX_DISK (" + std::to_string(settings_->max_disk) +
+         " bytes a process), so its oldest data is being dropped.");
+  }
+}
+
+bool Stream::write(const std::string& out, int64_t now_ns) {
+  const uint32_t crc = blocks_.crc();
+  const int error = parts_.append(out);
+  warn_of_trouble(error);
+  if (plays_a_process()) {
+    parts_.close_file();  // A simulation has more streams than a process may have descriptors.
+  } else if (error == 0) {
+    if (failing_) {
+      parts_.remove_reserve();
+    }
+    parts_.grow_reserve(logs_.size() * kReservePerComm);
+  }
+  failing_ = error != 0;
+  if (!failing_) {
+    segment_bytes_ += out.size();
+    last_crc_ = crc;
+  }
+  for (const auto& log : logs_) {
+    log->settle(!failing_);
+  }
+  end_segment_if_due(now_ns);
+  return !failing_;
+}
+
+// After a failure, what follows cannot be coded against what was lost.
+void Stream::end_segment_if_due(int64_t now_ns) {
+  if (!failing_ && segment_bytes_ < segment_limit_) {
+    return;
+  }
+  if (std::exchange(segment_bytes_, 0) > 0) {
+    ++segment_;
+    previous_crc_ = last_crc_;
+  }
+  begin_ns_ = now_ns;
+  for (const auto& log : logs_) {
+    log->end_segment();
+  }
+  if (!failing_) {
+    retire_closed();
+  }
+}
+
+void Stream::retire_closed() {
+  const auto kept =
+      std::stable_partition(logs_.begin(), logs_.end(), [](const auto& log) { return !log->is_finished(); });
+  for (auto log = kept; log != logs_.end(); ++log) {
+    (*log)->retire_into(own_log());
+    retired_.push_back(std::move(*log));
+  }
+  logs_.erase(kept, logs_.end());
+}
+
+void Stream::flush(int64_t now_ns) {
+  std::string events;
+  format::put_int(events, format::minus(now_ns, begin_ns_));
+  const size_t empty_size = events.size();
+  for (const auto& log : logs_) {
+    log->take_section(events);
+  }
+  const bool has_events = events.size() > empty_size;
+  if (!has_events && (failing_ || (segment_bytes_ == 0 && segment_ > 0))) {
+    return;
+  }
+  // Drops are told at once, so that a kill cannot hide them; what filters leave out can wait a beat.
+  const bool lost = std::any_of(logs_.begin(), logs_.end(), [](const auto& log) { return log->has_new_drops(); });
+  std::string out = begin_write(events.size(), lost);
+  if (has_events) {
+    blocks_.add(out, BlockKind::kEvents, events);
+  }
+  if (!out.empty() && !write(out, now_ns)) {
+    write_reserve(now_ns, false);
+  }
+}
+
+void Stream::beat(int64_t now_ns, bool exited) {
+  for (const auto& log : logs_) {
+    log->release_anchor();
+  }
+  flush(now_ns);
+  for (const auto& log : logs_) {
+    log->drained();
+  }
+  std::string out = begin_write(0, true);
+  blocks_.add(out, BlockKind::kHeartbeat, describe_beat(now_ns, exited).encoded());
+  if (!write(out, now_ns)) {
+    write_reserve(now_ns, exited);
+  } else if (exited || !has_open_comms()) {
+    parts_.remove_reserve();
+  }
+}
+
+void Stream::write_reserve(int64_t now_ns, bool exited) {
+  if (plays_a_process()) {
+    return;
+  }
+  format::BlockWriter blocks;
+  std::string out;
+  blocks.begin_segment(out);
+  blocks.add(out, BlockKind::kProcess, describe_process().number(Key::kReserve, 1).encoded());
+  add_comms(blocks, out, true, true);
+  blocks.add(out, BlockKind::kHeartbeat, describe_beat(now_ns, exited).encoded());
+  parts_.overwrite_reserve(std::move(out));
+}
+
+}  // namespace ncclprof::plugin

@@ -1,0 +1,111 @@
+#include "plugin/system.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <ctime>
+#include <mutex>
+#include <new>
+#include <string_view>
+#include <tuple>
+
+namespace ncclprof::plugin {
+namespace {
+
+// No destructor may run at exit, while other threads still use this.
+struct Warnings {
+  std::mutex lock;
+  std::array<char, 2048> text{};
+  size_t length = 0;
+} warnings;
+
+// Writing to a closed pipe, or past a limit on file size, raises a signal that would kill the job.
+void write_to_stderr(std::string_view line) {
+  sigset_t fatal;
+  sigset_t before;
+  sigemptyset(&fatal);
+  sigaddset(&fatal, SIGPIPE);
+  sigaddset(&fatal, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &fatal, &before);
+  if (write(STDERR_FILENO, line.data(), line.size()) < 0 && (errno == EPIPE || errno == EFBIG)) {
+    const timespec at_once{};
+    sigtimedwait(&fatal, nullptr, &at_once);
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+}  // namespace
+
+std::string first_line_of(const char* path) {
+  std::array<char, 256> buffer{};
+  const int fd = open(path, O_RDONLY | O_CLOEXEC);
+  if (fd < 0) {
+    return {};
+  }
+  const ssize_t length = read(fd, buffer.data(), buffer.size() - 1);
+  close(fd);
+  return {buffer.data(), length > 0 ? std::strcspn(buffer.data(), "\n") : 0};
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): NCCL's init reads it too.
+  return value != nullptr ? value : "";
+}
+
+std::string describe_errno(int error) {
+  std::array<char, 128> buffer{};
+  return strerror_r(error, buffer.data(), buffer.size());
+}
+
+uint64_t random_token() {
+  constexpr unsigned kNonBlocking = 1;
+  uint64_t token = 0;
+  if (syscall(SYS_getrandom, &token, sizeof token, kNonBlocking) != sizeof token) {
+    timespec time{};
+    clock_gettime(CLOCK_REALTIME, &time);
+    token =
+        (static_cast<uint64_t>(getpid()) << 40U) ^ static_cast<uint64_t>((time.tv_sec * 1'000'000'000) + time.tv_nsec);
+  }
+  return token;
+}
+
+void* map_zeroed(size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
+  return memory;
+}
+
+void warn(const std::string& message) {
+  write_to_stderr("nccl-prof: warning: " + message + "\n");
+  const std::scoped_lock hold(warnings.lock);
+  if (message.size() < warnings.text.size() - warnings.length) {
+    warnings.length += message.copy(&warnings.text[warnings.length], message.size());
+    warnings.text[warnings.length++] = '\n';
+  }
+}
+
+void warn_without_memory(const char* what, const char* why) noexcept {
+  std::array<char, 256> line{};
+  std::ignore =
+      std::snprintf(line.data(), line.size(), "nccl-prof: warning: %s: %.128s. The job goes on.\n", what, why);
+  write_to_stderr(line.data());
+}
+
+std::string warnings_so_far() {
+  const std::scoped_lock hold(warnings.lock);
+  return {warnings.text.data(), warnings.length};
+}
+
+void forget_warnings() { new (&warnings) Warnings; }
+
+}  // namespace ncclprof::plugin

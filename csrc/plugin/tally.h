@@ -1,0 +1,50 @@
+// Counts of what was written, and of what was not and why.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "format/fields.h"
+#include "plugin/context.h"
+
+namespace ncclprof::plugin {
+
+// In the order of their keys.
+enum class Outcome : uint8_t { kWritten, kBufferFull, kWriteFailed, kSampled, kTooSmall, kUnmatched };
+constexpr size_t kOutcomes = 6;
+
+class Tally {
+ public:
+  int64_t& at(Outcome outcome, Unit unit) {
+    return counts_[(static_cast<size_t>(outcome) * kUnits) + static_cast<size_t>(unit)];
+  }
+
+  Tally& operator+=(const Tally& other) {
+    for (size_t i = 0; i < counts_.size(); ++i) {
+      counts_[i] += other.counts_[i];
+    }
+    return *this;
+  }
+
+  // The sum of all but what was written.
+  [[nodiscard]] int64_t left_out() const {
+    int64_t sum = 0;
+    for (size_t i = kUnits; i < counts_.size(); ++i) {
+      sum += counts_[i];
+    }
+    return sum;
+  }
+
+  void describe(format::Fields& fields) const {
+    constexpr auto kFirst = static_cast<size_t>(format::Key::kWrittenOps);
+    static_assert(kFirst + (kOutcomes * kUnits) - 1 == static_cast<size_t>(format::Key::kUnmatchedOthers));
+    for (size_t i = 0; i < counts_.size(); ++i) {
+      fields.unless_zero(static_cast<format::Key>(kFirst + i), counts_[i]);
+    }
+  }
+
+ private:
+  std::array<int64_t, kOutcomes * kUnits> counts_{};
+};
+
+}  // namespace ncclprof::plugin

@@ -1,0 +1,3 @@
+from nccl_prof.commands.app import main
+
+main()

@@ -1,0 +1,103 @@
+"""Narrows an analysis to some communicators, ranks, operations, sizes and times."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TypedDict
+
+from nccl_prof.errors import Error
+from nccl_prof.trace.database import Database
+from nccl_prof.units import parse_bytes, parse_ns, parse_ranks
+
+_NCCL_FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv")
+
+
+class Filters(TypedDict, total=False):
+    comm: str | Iterable[str] | None
+    rank: str | int | Iterable[int] | None
+    op: str | Iterable[str] | None
+    size: str | int | None
+    min_size: str | int | None
+    max_size: str | int | None
+    since: str | float | None
+    until: str | float | None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """SQL on the columns of `ops`. Users' text reaches it only as parameters."""
+
+    sql: str = "true"
+    parameters: dict[str, str] = field(default_factory=dict)
+
+
+def _words(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _numbers(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def _comms(database: Database, wanted: list[str]) -> Iterator[int]:
+    comms = database.execute("SELECT comm, name FROM comms ORDER BY comm").fetchall()
+    for text in wanted:
+        if exact := [comm for comm, name in comms if name == text]:
+            yield from exact
+            continue
+        matches = [comm for comm, name in comms if fnmatchcase(name, text) or str(comm) == text]
+        if not matches:
+            known = ", ".join(name for _, name in comms[:12]) + (", ..." if len(comms) > 12 else "")
+            raise Error(f"no communicator matches {text!r}. This trace has: {known}.")
+        yield from matches
+
+
+def _workers(database: Database, wanted: str | int | Iterable[int]) -> list[int]:
+    ranges = parse_ranks(wanted)
+    workers = database.execute("SELECT worker, world_rank FROM workers ORDER BY 2").fetchall()
+    found = [worker for worker, rank in workers if any(a <= rank <= b for a, b in ranges)]
+    if not found:
+        first, last = workers[0][1], workers[-1][1]
+        raise Error(f"this trace has no rank {wanted}: its ranks run from {first} to {last}.")
+    return found
+
+
+def _funcs(database: Database, wanted: list[str]) -> Iterator[str]:
+    def plain(name: str) -> str:
+        return re.sub(r"^nccl|[\s_-]", "", name.lower())
+
+    seen = [
+        func for (func,) in database.execute("SELECT DISTINCT func FROM ops").fetchall() if func
+    ]
+    known = {plain(func): func for func in (*_NCCL_FUNCS, *seen)}
+    for text in (word for words in wanted for word in words.split(",")):
+        if plain(text) not in known:
+            hint = " NCCL reports all-to-all as Send and Recv." if plain(text) == "alltoall" else ""
+            raise Error(f"{text!r} is not one of {', '.join(known.values())}.{hint}")
+        yield known[plain(text)]
+
+
+def to_condition(database: Database, filters: Filters) -> Condition:
+    if unknown := filters.keys() - Filters.__annotations__.keys():
+        raise TypeError(
+            f"no filter {min(unknown)!r}; there are {', '.join(Filters.__annotations__)}"
+        )
+    terms, parameters = [], {}
+    if comms := filters.get("comm"):
+        terms.append(f"comm IN ({_numbers(_comms(database, _words(comms)))})")
+    if (ranks := filters.get("rank")) is not None:
+        terms.append(f"worker IN ({_numbers(_workers(database, ranks))})")
+    if funcs := filters.get("op"):
+        parameters = {f"func{i}": func for i, func in enumerate(_funcs(database, _words(funcs)))}
+        terms.append(f"func IN ({', '.join('$' + name for name in parameters)})")
+    for value, test, parse in (
+        (filters.get("size"), "bytes =", parse_bytes),
+        (filters.get("min_size"), "bytes >=", parse_bytes),
+        (filters.get("max_size"), "bytes <=", parse_bytes),
+        (filters.get("since"), "call_ns >=", parse_ns),
+        (filters.get("until"), "call_ns <", parse_ns),
+    ):
+        if value is not None:
+            terms.append(f"{test} {parse(value)}")
+    return Condition(" AND ".join(terms) or "true", parameters)

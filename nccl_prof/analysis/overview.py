@@ -1,0 +1,194 @@
+"""What a trace holds, and what it lacks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from nccl_prof.trace.database import Database
+from nccl_prof.units import counted, format_bytes, format_ns, format_ranks
+
+# Of the reasons in `losses`, those that nobody asked for.
+_LOSS_CAUSES = {
+    "buffer_full": "the plugin's buffer was full. Raise NCCL_PROF_BUFFER, or record fewer events",
+    "write_failed": "the disk refused them",
+    "damaged": "they lie in damaged or missing parts of the trace",
+    "unmatched": "NCCL gave them no known parent or start",
+}
+_SUSPICIONS = {
+    "shift": "NCCL reported an earlier operation's times, as 2.26 to 2.30 do after a send to self "
+    "(so after an all-to-all)",
+    "overrun": "NCCL's poller fell over 64 operations behind, and reported later ones' times",
+    "invalid": "they end before they start, or are no time at all",
+}
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    n_ranks: int
+    n_comms: int
+    n_ops: int
+    n_lost: int
+    duration_ns: int
+    source: str
+    nccl_version: str | None
+    notes: list[Note]
+
+
+def overview(database: Database) -> Overview:
+    reasons = ", ".join(f"'{reason}'" for reason in _LOSS_CAUSES)
+    (totals,) = database.execute(f"""
+        SELECT
+            (SELECT count(DISTINCT worker) FROM members),
+            (SELECT count(*) FROM comms),
+            (SELECT count(*) FROM ops),
+            (SELECT coalesce(sum(count), 0) FROM losses WHERE reason IN ({reasons})),
+            max(last_seen_ns), min(source), string_agg(DISTINCT nccl_version, ', ' ORDER BY nccl_version)
+        FROM processes""").fetchall()
+    checks = (_runs, _coverage, _missing_ranks, _losses, _damage, _endings, _suspects, _untimed)
+    return Overview(*totals, [note for check in checks for note in check(database)])  # type: ignore[call-arg]
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"{'rank' if len(set(ranks)) == 1 else 'ranks'} {format_ranks(ranks)}"
+
+
+def _runs(database: Database) -> Iterator[Note]:
+    runs = database.execute("SELECT run, is_open, started_unix_ns FROM runs ORDER BY 1").fetchall()
+    if len(runs) > 1:
+        number, _, unix_ns = next(run for run in runs if run[1])
+        when = datetime.fromtimestamp(max(unix_ns, 0) / 1e9, timezone.utc)
+        yield Note(
+            "several_runs",
+            f"This folder holds {len(runs)} runs. This is run {number} alone, which began at "
+            f"{when:%Y-%m-%d %H:%M:%S} UTC. Choose another with --run.",
+        )
+
+
+def _coverage(database: Database) -> Iterator[Note]:
+    left_out = database.execute("""
+        SELECT reason, sum(count), max(from_ns), max(sample), max(min_bytes)
+        FROM losses JOIN workers USING (worker) JOIN processes USING (process)
+        GROUP BY reason ORDER BY reason""").fetchall()
+    for reason, count, from_ns, sample, min_bytes in left_out:
+        ops, since = counted(count, "operation"), format_ns(from_ns or 0)
+        message = {
+            "not_read": f"This covers only the end, from {since} on. Not read: {ops} before that.",
+            "evicted": f"The disk cap (NCCL_PROF_MAX_DISK) evicted the oldest {ops}. "
+            f"The trace is whole from {since} on.",
+            "sampled": f"Sampling kept 1 in {sample}, and left out {ops}.",
+            "min_bytes": f"The minimum size of {format_bytes(min_bytes)} left out {ops}.",
+        }.get(reason)
+        if message:
+            yield Note(reason, message)
+    for (count,) in database.execute(
+        "SELECT count(*) FROM unread_files WHERE reason = 'not_read' HAVING count(*) > 0"
+    ).fetchall():
+        yield Note("not_read", f"This leaves out {counted(count, 'process', 'processes')}.")
+
+
+def _missing_ranks(database: Database) -> Iterator[Note]:
+    incomplete = database.execute("""
+        SELECT name, n_ranks, list(DISTINCT rank) FROM comms JOIN members USING (comm)
+        WHERE NOT EXISTS (FROM unread_files WHERE reason = 'not_read')
+        GROUP BY comm, name, n_ranks HAVING count(DISTINCT rank) < n_ranks ORDER BY comm
+        """).fetchall()
+    if incomplete:
+        name, n_ranks, seen = incomplete[0]
+        # Enough to name the first few, however large the communicator claims to be.
+        missing = set(range(min(n_ranks, len(seen) + 100_000))) - set(seen)
+        others = (
+            f" Ranks of {len(incomplete) - 1:,} more are missing." if len(incomplete) > 1 else ""
+        )
+        yield Note(
+            "missing_ranks",
+            f'Nothing was recorded for {_ranks(list(missing))} of "{name}".{others} Check that '
+            "every host got the plugin's variables, and gather their files into one folder.",
+        )
+
+
+def _losses(database: Database) -> Iterator[Note]:
+    for reason, ranks, *counts in database.execute("""
+        SELECT reason, list(world_rank), sum(count), sum(channels), sum(other_records)
+        FROM losses JOIN workers USING (worker) GROUP BY reason ORDER BY reason""").fetchall():
+        if reason in _LOSS_CAUSES:
+            nouns = ("operation", "channel", "other record")
+            lost = ", ".join(counted(n, noun) for n, noun in zip(counts, nouns, strict=True) if n)
+            yield Note(reason, f"Lost on {_ranks(ranks)}: {lost}; {_LOSS_CAUSES[reason]}.")
+
+
+def _damage(database: Database) -> Iterator[Note]:
+    for ranks, damaged_bytes in database.execute("""
+        SELECT list(world_rank), (SELECT sum(damaged_bytes) FROM processes)
+        FROM workers JOIN processes USING (process)
+        WHERE damaged_bytes > 0 OR gaps > 0 HAVING count(*) > 0""").fetchall():
+        skipped = f"; {format_bytes(damaged_bytes)} were skipped" if damaged_bytes else ""
+        yield Note(
+            "damaged", f"Parts of the files of {_ranks(ranks)} are damaged or missing{skipped}."
+        )
+    for path, count in database.execute(
+        "SELECT min(path), count(*) FROM unread_files WHERE reason = 'unreadable' HAVING count(*) > 0"
+    ).fetchall():
+        more = f", nor in {counted(count - 1, 'other file')}" if count > 1 else ""
+        yield Note("damaged", f"Nothing could be read in {path}{more}.")
+    for (warning,) in database.execute("""
+        SELECT DISTINCT unnest(string_split(trim(warnings, chr(10)), chr(10))) AS line
+        FROM processes ORDER BY line LIMIT 5""").fetchall():
+        if "NCCL_PROF_MAX_DISK (" not in warning:  # Eviction has a note of its own.
+            yield Note("plugin_warning", f"The plugin warned: {warning}")
+
+
+def _endings(database: Database) -> Iterator[Note]:
+    for cut_short, ranks, last_seen_ns in database.execute("""
+        SELECT cut_short, list(world_rank), max(last_seen_ns)
+        FROM workers JOIN processes USING (process)
+        WHERE cut_short OR (NOT exited AND worker NOT IN (
+            SELECT worker FROM members GROUP BY worker HAVING count(closed_ns) = count(*)))
+        GROUP BY cut_short ORDER BY cut_short""").fetchall():
+        how = "is cut off in mid-block" if cut_short else "has no clean end"
+        yield Note(
+            "truncated" if cut_short else "no_clean_end",
+            f"The trace of {_ranks(ranks)} {how}: the job is still running, or was killed, or the "
+            f"files were cut. Anything after {format_ns(last_seen_ns)} is missing.",
+        )
+    for state, count, ranks in database.execute("""
+        SELECT state, sum(n), list(world_rank) FROM (
+            SELECT worker, state, count(*) AS n FROM ops
+            WHERE state IN ('running', 'queued') GROUP BY ALL
+        ) JOIN workers USING (worker) GROUP BY state ORDER BY state DESC""").fetchall():
+        what = "started and not finished" if state == "running" else "called and not started"
+        yield Note(
+            "unfinished", f"At the end, {_ranks(ranks)} had {counted(count, 'operation')} {what}."
+        )
+
+
+def _suspects(database: Database) -> Iterator[Note]:
+    found = database.execute(
+        "SELECT suspicion, count(*) FROM channels GROUP BY 1 ORDER BY 1"
+    ).fetchall()
+    total = sum(count for _, count in found)
+    for suspicion, count in found:
+        if suspicion:
+            yield Note(
+                "suspect",
+                f"{count:,} of {total:,} channel times are suspect: {_SUSPICIONS[suspicion]}. "
+                "They enter no statistic; operations are timed from their other channels.",
+            )
+
+
+def _untimed(database: Database) -> Iterator[Note]:
+    for why, count in database.execute("""
+        SELECT CASE
+            WHEN is_copy_engine THEN 'they ran on the copy engine'
+            WHEN peer = rank THEN 'a send to self has no channel'
+            WHEN NOT has_channels THEN
+                'with no kernel channels, only work that crosses the network can be timed'
+            ELSE 'NCCL reported no progress for them' END AS why, count(*)
+        FROM ops JOIN members USING (worker, comm, rank)
+        WHERE state = 'unknown' AND timing = 'none' GROUP BY why ORDER BY why""").fetchall():
+        yield Note("untimed", f"Listed without a time: {counted(count, 'operation')}; {why}.")

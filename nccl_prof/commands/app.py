@@ -1,0 +1,57 @@
+"""The `nccl-prof` program."""
+
+import io
+import sys
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+import nccl_prof
+from nccl_prof.commands import bench, latency, query, replay, run, setup
+
+app = Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Plain help starts twice as fast.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command("bench")(bench.bench)
+app.command("replay")(replay.replay)
+app.command("report")(latency.report)
+app.command("channels")(latency.channels)
+app.command("query")(query.query)
+app.command("doctor")(setup.doctor)
+app.command("plugin-path")(setup.plugin_path)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nccl-prof {nccl_prof.__version__}")
+        raise Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A profiler for NCCL: how long each collective takes, channel by channel."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="nccl-prof")
+    except (nccl_prof.Error, OSError, MemoryError) as error:
+        from nccl_prof.reporters.terminal import harmless
+
+        message = str(error)
+        if isinstance(error, MemoryError):
+            message = "out of memory. Open only the end of the trace, with --last."
+        print(f"error: {harmless(message, keep=chr(10))}", file=sys.stderr)
+        sys.exit(2)

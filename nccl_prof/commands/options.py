@@ -1,0 +1,96 @@
+"""The arguments that several commands take, and how they print."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+from typer import Argument, Option
+
+import nccl_prof
+
+if TYPE_CHECKING:
+    from nccl_prof.analysis.filters import Filters
+    from nccl_prof.reporters.terminal import Terminal
+
+
+class Format(str, Enum):
+    TABLE = "table"
+    JSON = "json"
+
+
+def _filter(flag: str, metavar: str, help: str) -> Any:
+    return Option(flag, metavar=metavar, help=help, show_default=False)
+
+
+TraceArgument = Annotated[
+    Path, Argument(metavar="TRACE", help="A trace's folder.", show_default=False)
+]
+FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="How to print.")]
+OutputOption = Annotated[
+    Path | None,
+    Option(
+        "-o", "--output", metavar="TRACE", help="The trace's folder.", show_default="nccl-prof-ID"
+    ),
+]
+RunOption = Annotated[
+    int | None, _filter("--run", "N", "Which of a folder's runs; the latest if not given.")
+]
+LastOption = Annotated[str | None, _filter("--last", "TIME", "Read only the end, such as 60s.")]
+NameOption = Annotated[list[str] | None, _filter("--name", "OLD=NEW", "Rename a communicator.")]
+
+CommOption = Annotated[
+    list[str] | None, _filter("--comm", "NAME", "Only this communicator; * matches any text.")
+]
+RankOption = Annotated[
+    list[str] | None, _filter("--rank", "RANKS", "Only these world ranks, such as 0,4-7.")
+]
+OpOption = Annotated[
+    list[str] | None, _filter("--op", "FUNC", "Only this operation, such as AllReduce.")
+]
+SizeOption = Annotated[str | None, _filter("--size", "SIZE", "Only this size, such as 25MiB.")]
+MinSizeOption = Annotated[str | None, _filter("--min-size", "SIZE", "Only this size and above.")]
+MaxSizeOption = Annotated[str | None, _filter("--max-size", "SIZE", "Only this size and below.")]
+SinceOption = Annotated[
+    str | None, _filter("--since", "TIME", "Only calls from this long after the start.")
+]
+UntilOption = Annotated[str | None, _filter("--until", "TIME", "Only calls before that time.")]
+LimitOption = Annotated[
+    int, Option("--limit", metavar="N", min=0, help="Rows in a table; 0 for all.")
+]
+
+
+def open_trace(
+    path: Path, run: int | None, last: str | None, names: list[str] | None
+) -> nccl_prof.Trace:
+    for pair in names or []:
+        if not all(pair.rpartition("=")):
+            raise nccl_prof.Error(f"--name takes OLD=NEW, such as world=dp, and not {pair!r}.")
+    renamed = {old: new for old, _, new in (pair.rpartition("=") for pair in names or [])}
+    return nccl_prof.open(path, run=run, last=last, names=renamed)
+
+
+def filters_in(arguments: dict[str, Any]) -> Filters:
+    """Picks the filters out of a command's arguments."""
+    from nccl_prof.analysis.filters import Filters
+
+    chosen: Any = {name: arguments[name] for name in Filters.__annotations__}
+    chosen["rank"] = ",".join(chosen["rank"]) if chosen["rank"] else None
+    filters: Filters = chosen
+    return filters
+
+
+def show(
+    result: object, format: Format, draw: Callable[[Terminal], None], file: TextIO | None = None
+) -> None:
+    if format is Format.JSON:
+        from nccl_prof.reporters.as_json import write_object
+
+        write_object(result, file or sys.stdout)
+    else:
+        from nccl_prof.reporters.terminal import Terminal
+
+        draw(Terminal(file or sys.stdout))

@@ -1,0 +1,34 @@
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit
+
+import nccl_prof
+from nccl_prof.commands import options as o
+
+if TYPE_CHECKING:
+    from nccl_prof.jobs.run import Finished
+    from nccl_prof.reporters.terminal import Terminal
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    output: o.OutputOption = None,
+    format: o.FormatOption = o.Format.TABLE,
+) -> None:
+    """Profile a job, around its launcher or inside it. The summary goes to stderr."""
+    finished = nccl_prof.run(command, output)
+    if finished.summary or finished.problem:
+        with contextlib.suppress(OSError):  # A closed stderr must not change the exit status.
+            o.show(finished, format, lambda terminal: _show(terminal, finished), sys.stderr)
+    raise Exit(finished.exit_status)
+
+
+def _show(terminal: "Terminal", finished: "Finished") -> None:
+    if finished.summary is None:
+        terminal.line(f"nccl-prof: {finished.problem}", "yellow")
+        return
+    from nccl_prof.reporters.latency import show_summary
+
+    show_summary(terminal, finished.summary, finished.trace)

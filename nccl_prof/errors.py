@@ -1,0 +1,2 @@
+class Error(Exception):
+    """Bad input or set-up. The message names the cause and the way out."""

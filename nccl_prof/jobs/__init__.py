@@ -1,0 +1,1 @@
+"""Starts what records a trace: a job, a sweep, a tape or a self-test."""

@@ -1,0 +1,157 @@
+"""Checks that a job on this host could be profiled."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from importlib.util import find_spec
+from pathlib import Path
+
+from nccl_prof.errors import Error
+from nccl_prof.jobs import nccl_library
+from nccl_prof.jobs.plugin import plugin_path
+from nccl_prof.jobs.sweep import count_gpus
+from nccl_prof.opened import open_trace
+from nccl_prof.units import counted, format_bytes
+
+# As the plugin reckons it.
+_LEAST_SHM_BYTES = 128 << 20
+_SHM_BYTES_PER_GPU = 36 << 20
+_DEFAULT_CAP_BYTES = 1 << 30
+_SELF_TEST_OPS = 100
+_SELF_TEST = f"""
+import sys
+from nccl_sim._host import Plugin
+plugin = Plugin(sys.argv[1])
+context = plugin.init(1, None, 1, 2, 0)
+plugin.drive(context, {_SELF_TEST_OPS}, 2)
+plugin.finalize(context)
+"""
+_SETTINGS = {"DIR", "RUN", "EVENTS", "SAMPLE", "MIN_BYTES", "MAX_DISK", "BUFFER", "FLUSH_MS"}
+
+
+class Status(str, Enum):
+    OK = "ok"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    message: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    checks: list[Check]
+
+
+def doctor() -> Checkup:
+    """Checks the plugin, the settings, NCCL, the GPUs and the disk."""
+    n_gpus = count_gpus()
+    return Checkup([*_plugin(), _nccl(), _gpus(n_gpus), _shm(n_gpus), _folder(), _extras()])
+
+
+def _plugin() -> Iterator[Check]:
+    """Has the plugin record a few calls, under the user's own settings, and reads them back."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            test = subprocess.run(
+                [sys.executable, "-c", _SELF_TEST, str(plugin_path())],
+                env={**os.environ, "NCCL_PROF_DIR": folder},
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+            if test.returncode != 0:
+                raise Error(f"it failed to run: {test.stderr.strip().rpartition(chr(10))[2]}")
+            with open_trace(folder) as trace:
+                (row,) = trace.query(
+                    "SELECT (SELECT count(*) FROM ops) + coalesce(sum(count), 0) AS n FROM losses"
+                )
+            if row["n"] != _SELF_TEST_OPS:
+                raise Error(f"it accounted for {row['n']} of {_SELF_TEST_OPS} test operations.")
+        except Error as error:
+            yield Check("plugin", Status.PROBLEM, str(error))
+            return
+    yield Check("plugin", Status.OK, f"Records and reads back: {plugin_path()}")
+    yield from _settings(test.stderr.replace("nccl-prof: warning: ", "").splitlines())
+
+
+def _settings(warnings: list[str]) -> Iterator[Check]:
+    given = sorted(name for name in os.environ if name.startswith("NCCL_PROF_"))
+    unknown = [name for name in given if name.removeprefix("NCCL_PROF_") not in _SETTINGS]
+    problems = warnings + [f"{name} is not a setting, and is ignored." for name in unknown]
+    yield from (Check("settings", Status.PROBLEM, problem) for problem in problems)
+    if not problems:
+        values = ", ".join(f"{name}={os.environ[name]}" for name in given)
+        yield Check("settings", Status.OK, values or "All at their defaults.")
+    other = os.environ.get("NCCL_PROFILER_PLUGIN")
+    if other and Path(other).name != plugin_path().name:
+        yield Check("settings", Status.NOTE, f"NCCL_PROFILER_PLUGIN is {other}; `run` replaces it.")
+
+
+def _nccl() -> Check:
+    library = nccl_library.installed(os.environ.get("LD_LIBRARY_PATH", ""))
+    version = library and nccl_library.version_of(library)
+    if not version:
+        return Check(
+            "NCCL", Status.NOTE, "None found here. A job may bring its own: 2.23 or later."
+        )
+    found = f"{nccl_library.dotted(version)} at {library}."
+    if version < nccl_library.FIRST_WITH_PLUGINS:
+        return Check("NCCL", Status.PROBLEM, f"{found} Profiler plugins need 2.23 or later.")
+    if version < (2, 27):
+        return Check("NCCL", Status.NOTE, f"{found} Times come from the GPU only from 2.27 on.")
+    if version < (2, 31):
+        return Check(
+            "NCCL", Status.NOTE, f"{found} After an all-to-all, some channel times are suspect."
+        )
+    return Check("NCCL", Status.OK, found)
+
+
+def _gpus(n_gpus: int) -> Check:
+    if n_gpus == 0:
+        return Check("GPU", Status.NOTE, "None here. Replaying tapes and reading traces need none.")
+    return Check("GPU", Status.OK, f"{counted(n_gpus, 'GPU')}.")
+
+
+def _shm(n_gpus: int) -> Check:
+    if not Path("/dev/shm").is_dir():
+        return Check("/dev/shm", Status.PROBLEM, "Missing, and NCCL needs it.")
+    usage = shutil.disk_usage("/dev/shm")
+    needed = max(_LEAST_SHM_BYTES, _SHM_BYTES_PER_GPU * n_gpus)
+    if usage.total and usage.free < needed:
+        return Check(
+            "/dev/shm",
+            Status.NOTE,
+            f"{format_bytes(usage.free)} free. With less than {format_bytes(needed)}, kernel channels "
+            "stay off on NCCL 2.26 to 2.30. Enlarge it: docker run --shm-size=1g.",
+        )
+    return Check("/dev/shm", Status.OK, f"{format_bytes(usage.free)} free.")
+
+
+def _folder() -> Check:
+    folder = Path(os.environ.get("NCCL_PROF_DIR", ".")).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        return Check("trace folder", Status.PROBLEM, f"Cannot write to {folder}: {error.strerror}.")
+    status = Status.OK if free >= _DEFAULT_CAP_BYTES else Status.NOTE
+    return Check("trace folder", status, f"{folder} is writable, with {format_bytes(free)} free.")
+
+
+def _extras() -> Check:
+    extras = {"cupy": "CuPy ([cuda12] or [cuda13])", "mpi4py": "mpi4py ([mpi]) for mpirun"}
+    if missing := [text for module, text in extras.items() if not find_spec(module)]:
+        return Check("bench", Status.NOTE, f"Needs {', and '.join(missing)}.")
+    return Check("bench", Status.OK, "CuPy and mpi4py are installed.")

@@ -1,0 +1,56 @@
+"""Finds NCCL, and its version, without loading it."""
+
+import mmap
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+FIRST_WITH_PLUGINS = (2, 23)
+
+Version = tuple[int, ...]
+
+
+def version_of(library: Path) -> Version | None:
+    if named := re.search(r"\.so\.(\d+)\.(\d+)\.(\d+)$", library.resolve().name):
+        return tuple(map(int, named.groups()))
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            found = re.search(rb"NCCL version (\d+)\.(\d+)\.(\d+)", data)
+            version = found and tuple(map(int, found.groups()))
+            del found  # It holds the mapping open.
+    except (OSError, ValueError):
+        return None
+    return version
+
+
+def installed(library_path: str) -> Path | None:
+    """The NCCL that a Python job here would most likely load."""
+    folders = [Path(folder) for folder in library_path.split(":") if folder]
+    if (nvidia := find_spec("nvidia")) and nvidia.submodule_search_locations:
+        folders += [Path(root, "nccl", "lib") for root in nvidia.submodule_search_locations]
+    folders += [*Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64"), Path("/usr/local/lib")]
+    return next((path for folder in folders if (path := folder / "libnccl.so.2").is_file()), None)
+
+
+def _family(pid: int) -> Iterator[int]:
+    yield pid
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            yield from _family(int(child))
+
+
+def loaded_by(pid: int) -> Path | None:
+    """The NCCL that a process, or one of its descendants on this host, has loaded."""
+    try:
+        for member in _family(pid):
+            maps = Path(f"/proc/{member}/maps").read_text(errors="replace")
+            if found := re.search(r" (/.*/lib[nr]ccl\.so[.\d]*)$", maps, re.MULTILINE):
+                return Path(found[1])
+    except OSError:
+        pass  # It has just ended, or is not ours to look at.
+    return None
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))

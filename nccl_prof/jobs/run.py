@@ -1,0 +1,164 @@
+"""Profiles a real job."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nccl_prof import _format
+from nccl_prof.errors import Error
+from nccl_prof.jobs import nccl_library
+from nccl_prof.jobs.launchers import Seat, find_seat, forward
+from nccl_prof.jobs.plugin import plugin_path
+from nccl_prof.jobs.supervisor import supervise
+
+if TYPE_CHECKING:
+    from nccl_prof.analysis.latency import Summary
+
+# About three million channel records, which take a second or two.
+SUMMARY_BUDGET_BYTES = 20 << 20
+# Inside a launcher, rank 0 gives the others this long to finish before it sums up.
+_OTHER_RANKS_SECONDS = 2.0
+_LOOK_FOR_NCCL_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Finished:
+    exit_status: int
+    trace: Path
+    summary: Summary | None  # Inside a launcher, only rank 0 has one.
+    problem: str | None  # Why there is no summary, or why the command did not start.
+
+
+def warn(message: str) -> None:
+    print(f"nccl-prof: warning: {message}", file=sys.stderr)
+
+
+def default_output(seat: Seat | None) -> Path:
+    """Ranks that each run this inside a launcher must come to the same folder."""
+    if folder := os.environ.get("NCCL_PROF_DIR"):
+        return Path(folder)
+    return Path(f"nccl-prof-{seat.job or 'trace' if seat else os.getpid()}")
+
+
+def plugin_environment(trace: Path, seat: Seat | None) -> dict[str, str]:
+    plugin = str(plugin_path())
+    other = os.environ.get("NCCL_PROFILER_PLUGIN", "")
+    is_ours = Path(other).name in (Path(plugin).name, "prof", "none", "")
+    if not is_ours and (seat is None or seat.rank == 0):
+        warn(
+            f"NCCL_PROFILER_PLUGIN was {other}. NCCL loads one profiler, so that one will not run."
+        )
+    run_id = uuid.uuid4().hex if seat is None else os.environ.get("NCCL_PROF_RUN") or seat.job
+    settings = {"NCCL_PROFILER_PLUGIN": plugin, "NCCL_PROF_DIR": str(trace.absolute())}
+    return settings | ({"NCCL_PROF_RUN": run_id} if run_id else {})
+
+
+def _prepare_folder(trace: Path) -> str | None:
+    """Returns what is wrong with it. That stops no job: its other hosts may be able to write."""
+    try:
+        trace.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        return f"cannot write to {trace}: {error.strerror}."
+    return None if os.access(trace, os.W_OK) else f"cannot write to {trace}: Permission denied."
+
+
+def _files_in(trace: Path) -> set[Path]:
+    try:
+        return set(trace.glob(f"*{_format.SUFFIX}"))
+    except OSError:
+        return set()
+
+
+class _NcclWatch:
+    """Notes which NCCL the job loads, to explain a trace that stays empty."""
+
+    def __init__(self) -> None:
+        self.library: Path | None = None
+        self._began = self._next_look = time.monotonic()
+
+    def __call__(self, pid: int) -> None:
+        now = time.monotonic()
+        if not self.library and self._next_look <= now < self._began + _LOOK_FOR_NCCL_SECONDS:
+            self._next_look = now + (now - self._began) / 4
+            self.library = nccl_library.loaded_by(pid)
+
+
+def _why_nothing(trace: Path, library: Path | None, status: int) -> str:
+    if shutil.disk_usage(trace).free < 1 << 20:
+        return f"the disk that holds {trace} is full."
+    version = library and nccl_library.version_of(library)
+    if version and version < nccl_library.FIRST_WITH_PLUGINS:
+        return f"NCCL {nccl_library.dotted(version)} was loaded, and profiler plugins need 2.23 or later."
+    failed = f"The command failed, with status {status}. " if status else ""
+    if library:
+        return (
+            f"{library.name} was loaded, but it never called the plugin. {failed}Either no "
+            "communicator was made, or NCCL_PROFILER_PLUGIN was changed or its file is hidden from "
+            "the job. NCCL_DEBUG=INFO shows what NCCL tried."
+        )
+    return (
+        f"NCCL never loaded the plugin. {failed}No process on this host was seen to use NCCL 2.23 "
+        "or later. Ranks on other hosts or in containers need the plugin and the trace's folder at "
+        "the same paths. `nccl-prof doctor` checks the set-up."
+    )
+
+
+def summarise(trace: Path, run_id: str | None, seat: Seat | None) -> Summary:
+    """In seconds, however large the trace: it reads only as much of the end as that allows."""
+    from nccl_prof.opened import Trace
+    from nccl_prof.trace.selection import Window
+
+    deadline = time.monotonic() + (_OTHER_RANKS_SECONDS if seat else 0)
+    # A process holds a reserve file for as long as it has a communicator open.
+    while time.monotonic() < deadline and any(trace.glob(f"*.reserve{_format.SUFFIX}")):
+        time.sleep(0.1)
+    with Trace(trace, Window(budget_bytes=SUMMARY_BUDGET_BYTES, run_id=run_id)) as opened:
+        return opened._summary()
+
+
+def run(command: Sequence[str], output: str | os.PathLike[str] | None = None) -> Finished:
+    """Runs a command with the plugin loaded, around its launcher or inside it."""
+    if isinstance(command, str) or not command or not command[0]:
+        raise Error("name a command and its arguments, as in: nccl-prof run -- python train.py")
+    seat = find_seat(os.environ)
+    leads = seat is None or seat.rank == 0
+    trace = Path(output) if output else default_output(seat)
+    environment = {**os.environ, **plugin_environment(trace, seat)}
+    is_new = not os.path.lexists(trace)
+    unwritable = _prepare_folder(trace)
+    earlier = _files_in(trace)
+    ours = [name for name in environment if name.startswith("NCCL_PROF")]
+    watch = _NcclWatch()
+    try:
+        status = supervise(
+            forward(list(command), environment, ours),
+            environment,
+            watch if leads else lambda _: None,
+        )
+    except OSError as error:
+        status = 127 if isinstance(error, FileNotFoundError) else 126
+        problem = f"cannot run {command[0]}: {error.strerror}."
+    else:
+        if not leads:
+            return Finished(status, trace, None, None)
+        # Inside a launcher, this job's other ranks may have written before we looked.
+        if _files_in(trace) - earlier or (seat and earlier and watch.library):
+            try:
+                summary = summarise(trace, environment.get("NCCL_PROF_RUN"), seat)
+            except Error as error:
+                return Finished(status, trace, None, str(error))
+            return Finished(status, trace, summary, None)
+        problem = (
+            f"nothing was recorded: {unwritable or _why_nothing(trace, watch.library, status)}"
+        )
+    if is_new and seat is None and not unwritable and not any(trace.iterdir()):
+        trace.rmdir()
+    return Finished(status, trace, None, problem)

@@ -1,0 +1,35 @@
+"""Results as JSON."""
+
+import dataclasses
+import json
+import math
+from decimal import Decimal
+from typing import Any, TextIO
+
+SCHEMA_VERSION = 1
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, and only text for keys. A query can make any of them."""
+    if isinstance(value, dict):
+        return {str(key): _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_object(result: object, file: TextIO) -> None:
+    fields = result if isinstance(result, dict) else vars(result)
+    print(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, default=_plain), file=file)
+
+
+def write_rows(rows: list[dict[str, Any]], file: TextIO) -> None:
+    print(json.dumps(_finite(rows), default=_plain), file=file)

@@ -1,0 +1,33 @@
+"""`bench` and `doctor`, for a terminal."""
+
+from nccl_prof.jobs.bench import Benched
+from nccl_prof.jobs.doctor import Checkup, Status
+from nccl_prof.reporters.latency import show_summary
+from nccl_prof.reporters.terminal import Column, Terminal
+from nccl_prof.units import format_bytes, format_ns
+
+_STYLES = {Status.OK: "", Status.NOTE: "yellow", Status.PROBLEM: "red"}
+
+
+def show_bench(terminal: Terminal, benched: Benched) -> None:
+    if benched.sharing:
+        terminal.paragraph(benched.sharing, "yellow")
+        terminal.blank()
+    checks = benched.checks
+    terminal.table(
+        [
+            Column("operation", [check.func for check in checks], left=True),
+            Column("size", [format_bytes(check.bytes) for check in checks]),
+            Column("by CUDA events", [format_ns(check.event_ns) for check in checks]),
+            Column(
+                "result", ["right" if check.correct else "WRONG" for check in checks], left=True
+            ),
+        ]
+    )
+    show_summary(terminal, benched.summary, benched.trace)
+
+
+def show_checkup(terminal: Terminal, checkup: Checkup) -> None:
+    for check in checkup.checks:
+        label = f"{check.status.value:<9}{check.name:<14}"
+        terminal.paragraph(check.message, _STYLES[check.status], label)

@@ -1,0 +1,221 @@
+"""`report` and `channels`, for a terminal."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+from nccl_prof.analysis.latency import ChannelLatency, ChannelReport, Latency, Report, Summary
+from nccl_prof.analysis.overview import Overview
+from nccl_prof.reporters.terminal import MISSING, Column, Terminal
+from nccl_prof.units import counted, format_bytes, format_ns
+
+_Row = TypeVar("_Row", bound=Latency)
+
+_CLOCKS = {
+    "gpu": "Times are from the GPU's clock",
+    "host": "Times are from the host's clock, as NCCL's proxy saw them",
+    "mixed": "Times are from the GPU's clock, or where marked * the host's",
+    "none": "Nothing could be timed",
+}
+_SOURCES = {"replay": "Replayed from a tape of "}
+# So that a trace with many sizes still fits on a screen or two.
+_MOST_OPERATIONS = 6
+_SUMMARY_ROWS = 20
+_SUMMARY_CHANNELS = 4
+
+
+def _time(time_ns: int | None) -> str:
+    """With no space, which lets ten columns fit in 80."""
+    return MISSING if time_ns is None else format_ns(time_ns).replace(" ", "")
+
+
+def _rate(gb_per_s: float | None) -> str:
+    if gb_per_s is None:
+        return MISSING
+    return (
+        "<.01"
+        if gb_per_s < 0.01
+        else f"{gb_per_s:.{0 if gb_per_s >= 99.95 else 1 if gb_per_s >= 9.995 else 2}f}"
+    )
+
+
+def _share(fraction: float | None, sign: str = "") -> str:
+    return MISSING if fraction is None else f"{round(fraction * 100):{sign}d}%"
+
+
+def _size(row: Latency) -> str:
+    if row.bytes is None:
+        return MISSING
+    return ("<=" if row.min_bytes != row.bytes else "") + format_bytes(row.bytes)
+
+
+def _algorithm(row: Latency) -> str:
+    return "/".join(filter(None, (row.algo, row.proto))) or MISSING
+
+
+def _clock(rows: Sequence[Latency]) -> str:
+    timings = {row.timing for row in rows} - {"none"}
+    return "mixed" if len(timings) > 1 else timings.pop() if timings else "none"
+
+
+def _statistics(rows: Sequence[Latency], clock: str) -> list[Column]:
+    def column(title: str, cell: Callable[[Latency], str]) -> Column:
+        return Column(title, [cell(row) for row in rows])
+
+    return [
+        column("calls", lambda row: f"{row.calls:,}"),
+        column(
+            "p50",
+            lambda r: _time(r.p50_ns) + "*" * (clock == "mixed" and r.timing in ("host", "mixed")),
+        ),
+        column("p90", lambda row: _time(row.p90_ns)),
+        column("p99", lambda row: _time(row.p99_ns)),
+        column("max", lambda row: _time(row.max_ns)),
+        column("queued", lambda row: _time(row.queued_p50_ns)),
+    ]
+
+
+def show_overview(terminal: Terminal, overview: Overview) -> None:
+    lost = f"{overview.n_lost:,} lost" if overview.n_lost else "none lost"
+    if not overview.n_lost and any(
+        note.kind in ("damaged", "truncated") for note in overview.notes
+    ):
+        lost = "some unreadable"
+    release = f"NCCL {overview.nccl_version}" if overview.nccl_version else "NCCL"
+    source = _SOURCES.get(overview.source, "")
+    terminal.paragraph(
+        f"{counted(overview.n_ranks, 'rank')}, {counted(overview.n_comms, 'communicator')}, "
+        f"{counted(overview.n_ops, 'operation')} in {format_ns(overview.duration_ns)}, {lost}."
+        + (f" {source}{release}." if source or overview.nccl_version else ""),
+        "bold",
+    )
+    for note in overview.notes:
+        terminal.paragraph(note.message, "yellow", label="! ")
+
+
+def _costliest(rows: list[_Row], limit: int) -> list[_Row]:
+    """In their own order."""
+    kept = sorted(range(len(rows)), key=lambda index: -(rows[index].total_ns or 0))[: limit or None]
+    return [rows[index] for index in sorted(kept)]
+
+
+def _show_operations(terminal: Terminal, operations: list[Latency], limit: int) -> None:
+    rows = _costliest(operations, limit)
+    terminal.blank()
+    clock = _clock(rows)
+    heading, *lines = terminal.layout(
+        [
+            Column("size", ["  " + _size(row) for row in rows]),
+            *_statistics(rows, clock),
+            Column("algbw", [_rate(row.algbw_gb_per_s) for row in rows]),
+            Column("busbw", [_rate(row.busbw_gb_per_s) for row in rows]),
+            Column("algorithm", [_algorithm(row) for row in rows], left=True),
+        ]
+    )
+    terminal.line(heading, "bold")
+    for (comm, func), group in groupby(
+        zip(rows, lines, strict=True), lambda p: (p[0].comm, p[0].func)
+    ):
+        terminal.paragraph(f'{func or "Unknown"} on "{comm}"', "cyan")
+        for _, line in group:
+            terminal.line(line)
+    if hidden := len(operations) - len(rows):
+        terminal.paragraph(
+            f"... and {hidden:,} more that took less time; report --limit 0 shows all."
+        )
+
+
+def show_report(terminal: Terminal, report: Report, limit: int) -> None:
+    show_overview(terminal, report.overview)
+    if not report.operations:
+        terminal.blank()
+        terminal.paragraph("No operation matches the filters.")
+        return
+    _show_operations(terminal, report.operations, limit)
+    terminal.blank()
+    terminal.paragraph(
+        f"{_CLOCKS[_clock(report.operations)]}, and include waiting for other ranks. Each rank's call counts. "
+        "queued: median from call to start. Bandwidths are GB/s at p50.",
+        "dim",
+    )
+
+
+def _show_operation_channels(
+    terminal: Terminal, by_rank: list[ChannelLatency], across: list[ChannelLatency], limit: int
+) -> None:
+    first, is_cut = by_rank[0], 0 < limit < len(by_rank)
+    algorithm = f", {_algorithm(first)}" if first.algo else ""
+    cut = f": the slowest {limit} of {len(by_rank):,}" if is_cut else ""
+    terminal.paragraph(f'{first.func} of {_size(first)} on "{first.comm}"{algorithm}{cut}', "cyan")
+    # Where ranks are hidden, a row for each channel over all of them shows what they share.
+    rows = by_rank[: limit or None] + (
+        across[:limit] if is_cut and len(across) < len(by_rank) else []
+    )
+    clock = _clock(rows)
+    columns = [
+        Column("rank", ["all" if row.rank is None else str(row.rank) for row in rows]),
+        Column("ch", [str(row.channel) for row in rows]),
+        *_statistics(rows, clock),
+        Column("busbw", [_rate(row.busbw_gb_per_s) for row in rows]),
+        Column("skew", [_time(row.start_skew_p50_ns) for row in rows]),
+        Column("last", [_share(row.finished_last) for row in rows]),
+        Column("vs", [_share(row.vs_median, "+") for row in rows]),
+    ]
+    if any(row.suspect for row in rows):
+        columns[2] = Column("calls", [f"{row.calls:,}" + "!" * bool(row.suspect) for row in rows])
+    terminal.table(columns)
+
+
+def _by_operation(rows: list[ChannelLatency]) -> dict[tuple[object, ...], list[ChannelLatency]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.comm, row.func, row.bytes].append(row)
+    return groups
+
+
+def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None:
+    show_overview(terminal, report.overview)
+    if not report.channels:
+        terminal.blank()
+        terminal.paragraph("No channel was reported for these operations.")
+        return
+    across = _by_operation(report.across_ranks)
+    groups = sorted(
+        _by_operation(report.channels).items(), key=lambda g: -sum(r.total_ns or 0 for r in g[1])
+    )
+    shown = groups[: _MOST_OPERATIONS if limit else None]
+    clock = _clock(report.channels)
+    for key, rows in shown:
+        terminal.blank()
+        _show_operation_channels(terminal, rows, across[key], limit)
+    terminal.blank()
+    if hidden := len(groups) - len(shown):
+        terminal.paragraph(
+            f"... and {hidden:,} more that took less time. "
+            "Choose with --comm, --op and --size, or show all with --limit 0."
+        )
+    suspects = (
+        " !: some are suspect, and left out." if any(r.suspect for r in report.channels) else ""
+    )
+    terminal.paragraph(
+        f"{_CLOCKS[clock]}. skew: median start after the operation's first channel. last: how often "
+        "it finished last. vs: p50 against the median channel's. busbw: the operation's GB/s, were "
+        f"every channel like this one.{suspects}",
+        "dim",
+    )
+
+
+def show_summary(terminal: Terminal, summary: Summary, trace: Path) -> None:
+    """What ends a `run` or a `bench`."""
+    terminal.blank()
+    show_overview(terminal, summary.overview)
+    _show_operations(terminal, summary.operations, _SUMMARY_ROWS)
+    if summary.channels:
+        terminal.blank()
+        _show_operation_channels(terminal, summary.channels, [], _SUMMARY_CHANNELS)
+    terminal.blank()
+    terminal.paragraph(f"{_CLOCKS[_clock(summary.operations)]}. Bandwidths are GB/s at p50.", "dim")
+    terminal.line(f"Trace: {trace}. More: nccl-prof channels {shlex.quote(str(trace))}")

@@ -1,0 +1,19 @@
+"""A query's rows, for a terminal."""
+
+from decimal import Decimal
+
+from nccl_prof.analysis.query import Answer
+from nccl_prof.reporters.terminal import Column, Terminal
+from nccl_prof.units import counted
+
+
+def show_rows(terminal: Terminal, answer: Answer) -> None:
+    columns = []
+    for index, name in enumerate(answer.columns):
+        values = [row[index] for row in answer.rows]
+        is_number = any(isinstance(value, int | float | Decimal) for value in values)
+        cells = ["NULL" if value is None else str(value) for value in values]
+        columns.append(Column(name, cells, left=not is_number))
+    if columns:
+        terminal.table(columns)
+    terminal.line(f"({counted(len(answer.rows), 'row')})", "dim")

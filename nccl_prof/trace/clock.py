@@ -1,0 +1,125 @@
+"""Fits a GPU's timer to its host's clock.
+
+An anchor says that the timer had reached some value by some host time. The poller is always a
+little late, so the truth lies just under the lowest anchors. The fit follows their lower hull,
+which makes it an upper bound: what it places before a call really did precede that call.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.trace.streams import Array
+
+# NVIDIA's timer counts nanoseconds from 1970. Only a timer that started later can be slower.
+UNIX_LIKE_TICKS = 10**17
+# No job lasts two years, so a time this far from the rest is garbage.
+FARTHEST_TICKS = 2**56
+# Two crystals differ by less than this, beyond what the fit has found.
+DRIFT_SLACK = 100e-6
+# Drift wanders with temperature, so the hull is tied down at least this often.
+WINDOW_NS = 10e9
+# Over a shorter span, polling lag hides any drift.
+MIN_DRIFT_SPAN_NS = 1e9
+_MIN_RATE_SPAN_NS = 500_000
+_USUAL_TICKS_NS = (1, 10, 40)
+
+
+@dataclass(frozen=True)
+class ClockFit:
+    gpu_zero: int
+    host_zero: int
+    tick_ns: float
+    drift: float | None  # The host's gain on the GPU, as a fraction.
+    knots_ns: Array  # GPU time since gpu_zero.
+    offsets_ns: Array
+
+    def elapsed_ns(self, ticks: Array) -> Array:
+        return ticks if self.tick_ns == 1 else np.rint(ticks * self.tick_ns).astype(np.int64)
+
+    def gpu_ns(self, timer: Array) -> Array:
+        return self.elapsed_ns(timer - self.gpu_zero)
+
+    def offset_at(self, gpu_ns: Array) -> Array:
+        """What to add to `gpu_ns` to get host time."""
+        offsets = np.interp(gpu_ns, self.knots_ns, self.offsets_ns)
+        if self.drift is not None:
+            offsets += self.drift * self._beyond(gpu_ns)
+        result: Array = np.rint(offsets).astype(np.int64) + self.host_zero
+        return result
+
+    def slack_ns(self, gpu_ns: Array) -> Array:
+        """How far the fit may be too early, where it has no anchors on both sides."""
+        slack: Array = (np.abs(self._beyond(gpu_ns)) * DRIFT_SLACK).astype(np.int64)
+        return slack
+
+    def _beyond(self, gpu_ns: Array) -> Array:
+        beyond: Array = gpu_ns - np.clip(gpu_ns, self.knots_ns[0], self.knots_ns[-1])
+        return beyond
+
+
+def _lower_hull(x: Array, y: Array, pinned: Array | None = None) -> Array:
+    """Indices of the lower convex hull's corners, and of the pinned points. `x` rises strictly."""
+    keep = np.arange(len(x))
+    while len(keep) > 2:
+        slopes = np.diff(y[keep]) / np.diff(x[keep])
+        bulges = slopes[:-1] > slopes[1:]
+        if pinned is not None:
+            bulges &= ~pinned[keep[1:-1]]
+        if not bulges.any():
+            break
+        keep = keep[np.concatenate([[True], ~bulges, [True]])]
+    return keep
+
+
+def _middle_slope(x: Array, y: Array) -> float:
+    """Of the line under all the points that is closest to them."""
+    if len(x) < 2:
+        return 0.0
+    hull = _lower_hull(x, y)
+    edge = int(np.clip(np.searchsorted(x[hull], x.mean()), 1, len(hull) - 1))
+    left, right = hull[edge - 1], hull[edge]
+    return float((y[right] - y[left]) / (x[right] - x[left]))
+
+
+def _tick_ns(ticks: Array, host_ns: Array, gpu_zero: int) -> float:
+    if gpu_zero > UNIX_LIKE_TICKS or np.ptp(host_ns) < _MIN_RATE_SPAN_NS:
+        return 1
+    rate = _middle_slope(ticks, host_ns)
+    usual = min(_USUAL_TICKS_NS, key=lambda tick: abs(tick - rate))
+    return usual if not 0.01 < rate < 100 or 0.7 < rate / usual < 1.4 else rate
+
+
+def _cut_late_anchors(x: Array, y: Array, slope: float) -> Array:
+    """Lowers each anchor to what its neighbours allow, at any believable drift."""
+    rising, falling = max(slope, 0) + DRIFT_SLACK, min(slope, 0) - DRIFT_SLACK
+    from_left = np.minimum.accumulate(y - rising * x) + rising * x
+    from_right = np.minimum.accumulate((y - falling * x)[::-1])[::-1] + falling * x
+    lowered: Array = np.minimum(from_left, from_right)
+    return lowered
+
+
+def _best_of_each_window(x: Array, residuals: Array) -> Array:
+    windows = x // WINDOW_NS
+    order = np.lexsort((residuals, windows))
+    pinned = np.zeros(len(x), bool)
+    pinned[order[np.unique(windows[order], return_index=True)[1]]] = True
+    return pinned
+
+
+def fit_clock(host_ns: Array, timer: Array) -> ClockFit | None:
+    if len(timer) == 0:
+        return None
+    middle = np.argsort(timer)[len(timer) // 2]
+    gpu_zero, host_zero = int(timer[middle]), int(host_ns[middle])
+    ticks, since = (timer - gpu_zero).astype(float), (host_ns - host_zero).astype(float)
+    order = np.lexsort((since, ticks))
+    order = order[(np.abs(ticks[order]) < FARTHEST_TICKS) & (np.abs(since[order]) < FARTHEST_TICKS)]
+    order = order[np.unique(ticks[order], return_index=True)[1]]
+    tick_ns = _tick_ns(ticks[order], since[order], gpu_zero)
+    x = ticks[order] * tick_ns
+    slope = _middle_slope(x, since[order] - x)
+    y = _cut_late_anchors(x, since[order] - x, slope)
+    hull = _lower_hull(x, y, _best_of_each_window(x, y - slope * x))
+    drift = slope if np.ptp(x) >= MIN_DRIFT_SPAN_NS and abs(slope) < 0.5 else None
+    return ClockFit(gpu_zero, host_zero, tick_ns, drift, x[hull], y[hull])

@@ -1,0 +1,46 @@
+"""The keyed values of a block, read with the type that the reader expects."""
+
+from nccl_prof import _format
+
+# Beyond this a time or a count is nonsense, and sums of a few could overflow.
+LARGEST_SANE = 2**61
+
+
+class Fields:
+    def __init__(self, encoded: bytes = b"") -> None:
+        try:
+            self._values = _format.parse_fields(encoded)
+        except _format.MalformedError:
+            self._values = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def token(self, key: str) -> int | None:
+        """Any 64 bits."""
+        value = self._values.get(key)
+        return value % 2**64 if isinstance(value, int) else None
+
+    def number(self, key: str) -> int | None:
+        value = self._values.get(key)
+        return value if isinstance(value, int) and abs(value) < LARGEST_SANE else None
+
+    def small(self, key: str) -> int | None:
+        """A rank, a size or a version: what C holds in an int."""
+        value = self.number(key)
+        return value if value is not None and 0 <= value < 2**31 else None
+
+    def count(self, key: str) -> int:
+        return max(self.number(key) or 0, 0)
+
+    def text(self, key: str) -> str | None:
+        value = self._values.get(key)
+        return decode(value) if isinstance(value, bytes) else None
+
+    def nested(self, key: str) -> "Fields":
+        value = self._values.get(key)
+        return Fields(value if isinstance(value, bytes) else b"")
+
+
+def decode(text: bytes) -> str:
+    return text.decode(errors="replace").replace("\0", "\ufffd")

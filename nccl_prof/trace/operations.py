@@ -1,0 +1,76 @@
+"""One worker's rows of `ops` and `channels`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.trace.calls import Calls, join_calls, sane
+from nccl_prof.trace.clock import ClockFit, fit_clock
+from nccl_prof.trace.fields import LARGEST_SANE
+from nccl_prof.trace.shapes import Shape
+from nccl_prof.trace.streams import UNKNOWN, Array, Columns, Context
+from nccl_prof.trace.timing import channels_from_transfers, time_operations
+from nccl_prof.trace.topology import Worker
+
+
+@dataclass(frozen=True)
+class MemberRows:
+    """Rows and shapes are numbered from 0. Instants are on the trace's timeline."""
+
+    context: Context
+    ops: Columns
+    channels: Columns
+    shapes: list[Shape]
+    n_recovered: int
+    clock_error_ns: int | None
+
+
+def shifted(times: Array, by_ns: int) -> Array:
+    moved: Array = np.add(times, by_ns, where=times != UNKNOWN, out=times.copy())
+    return moved
+
+
+def fit_worker_clock(worker: Worker) -> ClockFit | None:
+    anchors = [member.detail("anchor") for member in worker.members]
+    if not anchors:
+        return None
+    host_ns = sane(np.concatenate([anchor["host_ns"] for anchor in anchors]))
+    timer = np.concatenate([anchor["gpu_time"] for anchor in anchors])
+    return fit_clock(host_ns[host_ns != UNKNOWN], timer[host_ns != UNKNOWN])
+
+
+def _sizes(calls: Calls, n_ranks: int) -> Array:
+    count = calls.columns["count"]
+    each = calls.by_shape(lambda shape: shape.bytes_per_count(n_ranks), np.int64)
+    known = (each > 0) & (count >= 0) & (count < LARGEST_SANE // each.clip(1))
+    return np.where(known, count * each, UNKNOWN)
+
+
+def member_rows(
+    context: Context,
+    n_ranks: int,
+    clock: ClockFit | None,
+    transfers: Mapping[Context, Columns],
+    to_timeline_ns: int,
+) -> MemberRows:
+    """Takes the context's columns for its own, so that a large trace is in memory only once."""
+    calls = join_calls(context)
+    raw = context.channels
+    if not context.has_kernel_channels and len(raw["op"]) == 0 and context in transfers:
+        raw = channels_from_transfers(context, transfers[context])
+    timed = time_operations(context, calls, raw, clock)
+    context.ops = context.channels = raw = {}
+
+    source, ops = calls.columns, timed.ops
+    ops |= {
+        "bytes": _sizes(calls, n_ranks),
+        "call_ns": shifted(source.pop("call_ns"), to_timeline_ns),
+        "enqueue_ns": shifted(source.pop("enqueue_ns"), to_timeline_ns),
+        "start_ns": shifted(ops["start_ns"], to_timeline_ns),
+        **{name: source[name] for name in ("shape", "seq", "peer", "number", "kernel", "user_tag")},
+    }
+    timed.channels["start_ns"] = shifted(timed.channels["start_ns"], to_timeline_ns)
+    return MemberRows(
+        context, ops, timed.channels, calls.shapes, calls.n_recovered, timed.clock_error_ns
+    )

@@ -1,0 +1,141 @@
+"""The tables that analyses and users see, as views of the arrays and rows that a reader fills.
+
+docs/tables.md describes each column.
+"""
+
+import numpy as np
+
+from nccl_prof.trace.streams import UNKNOWN
+
+
+def _of(dtype: type, names: str) -> dict[str, type]:
+    return dict.fromkeys(names.split(), dtype)
+
+
+# The large tables, as NumPy columns. Each is registered as raw_NAME.
+ARRAYS = {
+    "ops": {
+        **_of(np.int32, "op member shape peer"),
+        **_of(np.int64, "seq bytes call_ns enqueue_ns start_ns duration_ns number kernel user_tag"),
+        **_of(np.int16, "n_channels n_channels_left_out"),
+        **_of(np.uint8, "timing state"),
+    },
+    "channels": {
+        **_of(np.int32, "op"),
+        **_of(np.int64, "start_ns duration_ns"),
+        **_of(np.uint8, "channel timing suspicion"),
+    },
+    "transfers": _of(
+        np.int64,
+        "transfer op worker comm channel peer is_send bytes steps steps_done state start_ns end_ns "
+        "gpu_wait_ns peer_wait_ns net_wait_ns flush_wait_ns",
+    ),
+    "net_requests": _of(np.int64, "transfer kind device endpoint opcode requests bytes busy_ns"),
+    "phases": _of(np.int64, "op channel phase text start_ns duration_ns"),
+    "launches": _of(np.int64, "worker comm stream start_ns end_ns"),
+    "proxy_states": _of(np.int64, "worker comm at_ns state appended"),
+}
+
+# The small tables, with their columns' SQL types.
+ROWS = {
+    "runs": "run INT, is_open BOOL, started_unix_ns BIGINT, duration_ns BIGINT, n_processes INT, "
+    "run_id TEXT, job_id TEXT, attempt INT",
+    "processes": "process INT, host TEXT, pid INT, source TEXT, nccl_version TEXT, "
+    "plugin_version TEXT, sample BIGINT, min_bytes BIGINT, started_ns BIGINT, from_ns BIGINT, "
+    "last_seen_ns BIGINT, exited BOOL, cut_short BOOL, damaged_bytes BIGINT, gaps BIGINT, "
+    "warnings TEXT",
+    "workers": "worker INT, host TEXT, pid INT, device INT, world_rank BIGINT, "
+    "clock_error_ns BIGINT, process INT, gpu_uuid TEXT, gpu_name TEXT, gpu_bus TEXT, "
+    "launcher_rank INT, job_id TEXT, attempt INT, nccl_version TEXT, clock_tick_ns DOUBLE, "
+    "clock_drift_ppm DOUBLE",
+    "comms": "comm INT, name TEXT, n_ranks BIGINT, n_nodes INT, nccl_id TEXT",
+    "members": "member INT, comm INT, rank INT, worker INT, abi INT, has_channels BOOL, "
+    "has_network BOOL, started_ns BIGINT, closed_ns BIGINT",
+    "progress": "worker INT, comm INT, rank INT, mark TEXT, number BIGINT, func TEXT, seq BIGINT, "
+    "peer INT, bytes BIGINT, call_ns BIGINT, channels_started INT, channels_ended INT",
+    "losses": "worker INT, reason TEXT, count BIGINT, channels BIGINT, other_records BIGINT",
+    "unread_files": "path TEXT, reason TEXT",
+    "raw_shapes": "shape INT, func TEXT, dtype TEXT, algo TEXT, proto TEXT, variant TEXT, "
+    "stream BIGINT, is_p2p BOOL, has_root BOOL, is_replay BOOL, is_copy_engine BOOL",
+    "raw_texts": "text INT, value TEXT",
+}
+
+VIEWS = f"""
+CREATE MACRO known(x) AS nullif(x, {UNKNOWN});
+CREATE MACRO timing_name(x) AS
+    CASE x WHEN 1 THEN 'gpu' WHEN 2 THEN 'host' WHEN 3 THEN 'suspect' ELSE 'none' END;
+
+CREATE VIEW ops AS SELECT
+    op, worker, comm, rank, func, known(seq) AS seq,
+    CASE WHEN is_p2p AND peer >= 0 THEN peer END AS peer,
+    known(bytes) AS bytes, dtype, algo, proto,
+    coalesce(known(o.call_ns), known(enqueue_ns)) AS call_ns,
+    known(o.start_ns) AS start_ns,
+    known(o.start_ns) + known(o.duration_ns) AS end_ns,
+    known(o.duration_ns) AS duration_ns,
+    timing_name(timing) AS timing,
+    CASE state WHEN 1 THEN 'done' WHEN 2 THEN 'running' WHEN 3 THEN 'queued' ELSE 'unknown' END
+        AS state,
+    CASE WHEN has_root AND peer >= 0 THEN peer END AS root,
+    known(o.enqueue_ns) AS enqueue_ns,
+    n_channels, n_channels_left_out,
+    CASE WHEN o.enqueue_ns <> {UNKNOWN} THEN number END AS number,
+    CASE WHEN o.enqueue_ns <> {UNKNOWN} THEN kernel END AS kernel,
+    stream, is_replay, is_copy_engine, variant, nullif(user_tag, 0) AS user_tag
+FROM raw_ops o JOIN members USING (member) JOIN raw_shapes USING (shape);
+
+CREATE VIEW channels AS SELECT
+    op, channel::SMALLINT AS channel,
+    known(c.start_ns) AS start_ns,
+    known(c.start_ns) + known(c.duration_ns) AS end_ns,
+    known(c.duration_ns) AS duration_ns,
+    timing_name(timing) AS timing,
+    CASE suspicion WHEN 1 THEN 'shift' WHEN 2 THEN 'overrun' WHEN 3 THEN 'invalid' END AS suspicion
+FROM raw_channels c;
+
+CREATE VIEW transfers AS SELECT
+    known(op) AS op, channel, peer, is_send = 1 AS is_send, known(bytes) AS bytes,
+    known(gpu_wait_ns) AS gpu_wait_ns, known(peer_wait_ns) AS peer_wait_ns,
+    known(net_wait_ns) AS net_wait_ns, known(flush_wait_ns) AS flush_wait_ns,
+    known(t.start_ns) AS start_ns, known(t.end_ns) AS end_ns,
+    known(t.end_ns) - known(t.start_ns) AS duration_ns,
+    steps, known(steps_done) AS steps_done,
+    CASE WHEN state IN (8, 12) THEN 'gpu' WHEN state = 20 THEN 'peer'
+        WHEN state IN (9, 10) THEN 'net' WHEN state = 11 THEN 'flush' END AS waiting_for,
+    transfer, worker, known(comm) AS comm
+FROM raw_transfers t;
+
+CREATE VIEW net_requests AS SELECT
+    transfer, CASE kind WHEN 1 THEN 'infiniband' WHEN 2 THEN 'socket' END AS network,
+    nullif(device, -1) AS device, endpoint, opcode, requests, bytes, busy_ns
+FROM raw_net_requests;
+
+CREATE VIEW phases AS SELECT
+    op, p.channel, phase, value AS name,
+    known(p.start_ns) AS start_ns, known(p.start_ns) + known(p.duration_ns) AS end_ns,
+    known(p.duration_ns) AS duration_ns,
+    CASE WHEN c.timing = 'suspect' THEN 'suspect'
+        WHEN p.duration_ns = {UNKNOWN} THEN 'none' ELSE 'gpu' END AS timing
+FROM raw_phases p JOIN channels c USING (op, channel) LEFT JOIN raw_texts USING (text);
+
+CREATE VIEW launches AS SELECT
+    worker, known(comm) AS comm, stream, known(start_ns) AS start_ns, known(end_ns) AS end_ns
+FROM raw_launches;
+
+CREATE VIEW proxy_states AS SELECT
+    worker, known(comm) AS comm, known(at_ns) AS at_ns,
+    CASE state WHEN 13 THEN 'idle' WHEN 14 THEN 'active' WHEN 15 THEN 'sleep' WHEN 16 THEN 'wake'
+        WHEN 17 THEN 'append' WHEN 18 THEN 'append_end' END AS state,
+    known(appended) AS appended
+FROM raw_proxy_states;
+
+CREATE VIEW collectives AS SELECT
+    comm, func, seq, max(bytes) AS bytes, count(*) AS n_ranks_seen,
+    min(start_ns) AS start_ns, max(end_ns) AS end_ns,
+    max(start_ns) - min(start_ns) AS arrival_spread_ns,
+    arg_max(rank, start_ns) AS last_rank,
+    max(duration_ns) - min(duration_ns) AS waiting_ns,
+    min(duration_ns) AS transfer_ns
+FROM ops WHERE func NOT IN ('Send', 'Recv') AND NOT is_copy_engine
+GROUP BY comm, func, seq;
+"""

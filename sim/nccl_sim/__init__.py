@@ -1,0 +1,1 @@
+"""A stand-in for NCCL. It reaches a plugin only through the profiler ABI."""
