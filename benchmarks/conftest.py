@@ -5,6 +5,7 @@ from peers import build
 
 
 def pytest_addoption(parser):
+    parser.addoption("--nccl", type=Path, help="the NCCL library for the GPU benchmark")
     parser.addoption(
         "--peer", type=Path, help="another profiler plugin to measure, such as NCCL Inspector"
     )

@@ -49,7 +49,7 @@ def gpu_duration(channel):
 def true_calls(name):
     """By world rank, a multiset of (function, bytes, root or peer)."""
     if not (TAPES / name / "truth.json").exists():
-        return _flight_recorder_calls(name)
+        return flight_recorder_calls(TAPES / name)
     ranks = json.loads((TAPES / name / "truth.json").read_text())["ranks"]
     sizes = Counter(comm for rank in ranks for comm in {call[0] for call in rank["calls"]})
     sizes["world"] = len(ranks)
@@ -62,11 +62,11 @@ def true_calls(name):
     }
 
 
-def _flight_recorder_calls(name):
+def flight_recorder_calls(folder):
     funcs = {"all_reduce": "AllReduce", "all_gather": "AllGather", "broadcast": "Broadcast"}
     widths = {"Float": 4, "Long": 8, "Int": 4, "Byte": 1}
     calls = {}
-    for rank, path in enumerate(sorted((TAPES / name).glob("flight-*.pickle"))):
+    for rank, path in enumerate(sorted(folder.glob("flight-*.pickle"))):
         with path.open("rb") as file:
             entries = _DataOnly(file).load()["entries"]
         calls[rank] = Counter()

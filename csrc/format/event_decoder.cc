@@ -16,7 +16,7 @@ int64_t take_difference(Cursor& cursor, int64_t& running) { return running = plu
 
 template <class T>
 void reorder(std::vector<T>& column, const std::vector<uint32_t>& order) {
-  std::vector<T> sorted(column.empty() ? 0 : order.size());
+  std::vector<T> sorted(order.size());
   for (size_t row = 0; row < sorted.size(); ++row) {
     sorted[row] = column[order[row]];
   }
@@ -83,8 +83,8 @@ void EventDecoder::read_op(unsigned tag, Cursor& cursor) {
   op.seq = take_difference(cursor, running_.shapes[shape].seq);
   op.count = take_difference(cursor, running_.shapes[shape].count);
   op.peer = cursor.take_int();
-  op.enqueue_ns = take_difference(cursor, running_.enqueue_ns);
-  op.call = op.link == CallLink::kNone ? kUnknown : cursor.take_int();
+  op.host_ns = take_difference(cursor, running_.host_ns);
+  op.call_number = op.link == CallLink::kNumber ? cursor.take_int() : kUnknown;
   op.user_tag = (tag & op_tag::kUserTag) != 0 ? cursor.take_int() : 0;
   if ((tag & op_tag::kExtended) != 0) {
     cursor.take_bytes();
@@ -92,19 +92,20 @@ void EventDecoder::read_op(unsigned tag, Cursor& cursor) {
 
   // Nothing below can throw Malformed, so the columns stay the same length.
   OpColumns& ops = events_.ops;
-  if (op.user_tag != 0 || !ops.user_tag.empty()) {
-    ops.user_tag.resize(ops.number.size());
-    ops.user_tag.push_back(op.user_tag);
+  if (op.user_tag != 0) {
+    events_.user_tags.insert(events_.user_tags.end(), {op.number, op.user_tag});
+  }
+  if (op.link == CallLink::kNumber) {
+    events_.call_links.insert(events_.call_links.end(), {op.number, op.call_number});
   }
   ops.number.push_back(op.number);
   ops.seq.push_back(op.seq);
   ops.count.push_back(op.count);
-  ops.enqueue_ns.push_back(op.enqueue_ns);
-  ops.call.push_back(op.link == CallLink::kInline ? minus(op.enqueue_ns, op.call) : op.call);
+  ops.host_ns.push_back(op.host_ns);
   ops.shape.push_back(shapes_[shape]);
   ops.peer.push_back(static_cast<int32_t>(op.peer));
   ops.position.push_back(static_cast<int32_t>(op.position));
-  ops.link.push_back(static_cast<uint8_t>(op.link));
+  ops.is_call_time.push_back(op.link == CallLink::kInline ? 1 : 0);
   events_.first_ops += op.link == CallLink::kNumber ? 0 : 1;
 }
 
@@ -194,8 +195,8 @@ void EventDecoder::sort_ops() {
   std::vector<uint32_t> order(ops.number.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](uint32_t a, uint32_t b) { return ops.number[a] < ops.number[b]; });
-  reorder_all(order, ops.number, ops.seq, ops.count, ops.enqueue_ns, ops.call, ops.user_tag, ops.shape, ops.peer,
-              ops.position, ops.link);
+  reorder_all(order, ops.number, ops.seq, ops.count, ops.host_ns, ops.shape, ops.peer,
+              ops.position, ops.is_call_time);
 }
 
 // A counting sort by operation, which leaves out the channels whose operation is missing.

@@ -28,13 +28,11 @@ struct OpColumns {
   std::vector<int64_t> number;
   std::vector<int64_t> seq;
   std::vector<int64_t> count;
-  std::vector<int64_t> enqueue_ns;
-  std::vector<int64_t> call;      // A time, a call's number or kUnknown, as `link` says.
-  std::vector<int64_t> user_tag;  // Empty if there are none.
+  std::vector<int64_t> host_ns;
   std::vector<int32_t> shape;
   std::vector<int32_t> peer;
   std::vector<int32_t> position;
-  std::vector<uint8_t> link;
+  std::vector<uint8_t> is_call_time;
 };
 
 struct ChannelColumns {
@@ -47,6 +45,9 @@ struct ChannelColumns {
 struct Events {
   OpColumns ops;            // By number.
   ChannelColumns channels;  // By operation.
+  // Few operations have these, so they are pairs of an operation's number and the value.
+  std::vector<int64_t> user_tags;
+  std::vector<int64_t> call_links;
   // Rows of a layout's values and then the number of the text, one after another.
   std::array<std::vector<int64_t>, kDetailLayouts.size()> details;
   int64_t first_ops = 0;  // First records, as docs/trace-format.md counts them.

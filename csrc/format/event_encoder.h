@@ -31,9 +31,9 @@ class EventEncoder {
     put_difference(op.seq, shape.seq);
     put_difference(op.count, shape.count);
     put_int(bytes_, op.peer);
-    put_difference(op.enqueue_ns, running_.enqueue_ns);
-    if (op.link != CallLink::kNone) {
-      put_int(bytes_, op.link == CallLink::kInline ? minus(op.enqueue_ns, op.call) : op.call);
+    put_difference(op.host_ns, running_.host_ns);
+    if (op.link == CallLink::kNumber) {
+      put_int(bytes_, op.call_number);
     }
     if (op.user_tag != 0) {
       put_int(bytes_, op.user_tag);

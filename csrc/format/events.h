@@ -84,9 +84,9 @@ struct Op {
   int64_t seq;
   int64_t count;
   int64_t peer;
-  int64_t enqueue_ns;
+  int64_t host_ns;
   CallLink link;
-  int64_t call;  // Its time, or its number.
+  int64_t call_number;
   int64_t user_tag;
 };
 
@@ -97,7 +97,7 @@ struct Running {
     int64_t count = 0;
   };
   int64_t op = 0;
-  int64_t enqueue_ns = 0;
+  int64_t host_ns = 0;
   int64_t channel_op = 0;
   int64_t channel_time = 0;
   uint8_t channel = 0;

@@ -1,5 +1,6 @@
 // nccl_prof._format: the decoder, for Python. Columns become NumPy arrays without a copy.
 
+#include <malloc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -48,13 +49,11 @@ nb::dict describe(DecodedContext& context, Events& events) {
   ops["number"] = to_array(events.ops.number);
   ops["seq"] = to_array(events.ops.seq);
   ops["count"] = to_array(events.ops.count);
-  ops["enqueue_ns"] = to_array(events.ops.enqueue_ns);
-  ops["call"] = to_array(events.ops.call);
-  ops["user_tag"] = to_array(events.ops.user_tag);
+  ops["host_ns"] = to_array(events.ops.host_ns);
   ops["shape"] = to_array(events.ops.shape);
   ops["peer"] = to_array(events.ops.peer);
   ops["position"] = to_array(events.ops.position);
-  ops["link"] = to_array(events.ops.link);
+  ops["is_call_time"] = to_array(events.ops.is_call_time);
   nb::dict channels;
   channels["op"] = to_array(events.channels.op);
   channels["start"] = to_array(events.channels.start);
@@ -69,6 +68,8 @@ nb::dict describe(DecodedContext& context, Events& events) {
   nb::dict result;
   result["ops"] = ops;
   result["channels"] = channels;
+  result["user_tags"] = to_array(events.user_tags);
+  result["call_links"] = to_array(events.call_links);
   result["details"] = details;
   result["identity"] = to_bytes(context.identity);
   result["counters"] = to_bytes(context.counters);
@@ -110,6 +111,13 @@ nb::dict finish(StreamDecoder& decoder) {
   return result;
 }
 
+// glibc keeps what decoded columns freed, where the large tables cannot reuse it.
+void release_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 void define(nb::module_& module) {
   const nb::exception<NewerFormat> newer(module, "NewerFormatError");
   const nb::exception<Malformed> malformed(module, "MalformedError");
@@ -123,6 +131,7 @@ void define(nb::module_& module) {
   module.attr("DETAIL_COLUMNS") = layouts;
   module.def("parse_fields", parse_fields);
   module.def("first_segment", first_segment);
+  module.def("release_free_memory", release_free_memory);
   nb::class_<StreamDecoder>(module, "StreamDecoder")
       .def(nb::init<>())
       .def("feed",

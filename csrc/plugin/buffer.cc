@@ -21,6 +21,7 @@ uint64_t changed(uint64_t top, uint32_t new_top) { return ((top & ~(kOneChange -
 Pool::Pool(size_t bytes) : size_(bytes / sizeof(Chunk)), chunks_(static_cast<Chunk*>(map_zeroed(bytes))) {
   // Otherwise each fork of a data loader would make the callbacks fault on every page again.
   madvise(chunks_, bytes, MADV_DONTFORK);
+  madvise(chunks_, bytes, MADV_HUGEPAGE);  // Callbacks walk through it, and so miss the TLB less.
   for (size_t i = size_; i-- > 0;) {
     give(new (&chunks_[i]) Chunk{});  // Touches the pages now, so that no callback does.
   }

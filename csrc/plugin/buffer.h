@@ -58,11 +58,9 @@ class Pool {
 template <class Record>
 class Lane {
  public:
-  // Null if this chunk is full. A record counts once it is committed.
-  [[gnu::always_inline]] Record* claim() {
-    Record* next = next_.load(std::memory_order_relaxed);
-    return next != limit_ ? next : nullptr;
-  }
+  [[gnu::always_inline]] [[nodiscard]] bool has_room() const { return likely(claim() != limit_); }
+  // A record counts once it is committed.
+  [[gnu::always_inline]] [[nodiscard]] Record* claim() const { return next_.load(std::memory_order_relaxed); }
   [[gnu::always_inline]] void commit(Record* claimed) { next_.store(claimed + 1, std::memory_order_release); }
 
   Record* extend(Chunk* chunk) {
@@ -127,12 +125,20 @@ class LaneReader {
   const Record* at_ = nullptr;
 };
 
+// Channel events of this family need no second look while the GPU's timer is below `until`.
+struct Familiar {
+  uint32_t family;
+  uint64_t until;
+};
+
 // A thread's lanes. When it exits, another may take them over where it left off.
 struct alignas(128) Producer {
   std::atomic<uintptr_t> owner;
-  std::atomic<int> thread_id;
-  Lane<IssueRecord> issues;
+  Familiar starts;
+  Familiar ends;
   Lane<ChannelRecord> channels;
+  Lane<IssueRecord> issues;
+  std::atomic<int> thread_id;
   Lane<DetailRecord> details;
 };
 
@@ -161,7 +167,7 @@ inline std::array<Producer, 1U << kBits> all;
 [[gnu::always_inline]] inline Producer* at_home() {
   const uintptr_t thread = this_thread();
   Producer& home = all[home_of(thread)];
-  return home.owner.load(std::memory_order_relaxed) == thread ? &home : nullptr;
+  return likely(home.owner.load(std::memory_order_relaxed) == thread) ? &home : nullptr;
 }
 
 // This thread's lanes, wherever they are. Null if every slot has a living owner.

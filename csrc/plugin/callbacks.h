@@ -17,10 +17,12 @@ namespace ncclprof::plugin {
 // A null handle would silence an event's children, so every start gets one.
 inline const Handle kIgnored{Kind::kIgnored, 0};
 
-// Reading the clock costs as much as the rest of a callback, so channels do it only when the GPU's
-// timer has moved on this far. Ends make the anchors; starts add one in case nothing ever ends.
-constexpr uint64_t kEndAnchorTicks = 250'000;
-constexpr uint64_t kStartAnchorTicks = 20'000'000;
+// Reading the clock costs as much as the rest of a callback, so channels do it only now and then:
+// after a long stretch of the GPU's timer, and for some ends after a short one.
+constexpr uint64_t kLongAnchorTicks = 20'000'000;
+constexpr uint64_t kShortAnchorTicks = 250'000;
+constexpr uint32_t kFirstOpsAnchored = 64;
+constexpr uint32_t kOpsPerAnchor = 7;  // A prime, so that it does not keep in step with the job.
 
 template <class Record>
 struct Slot {
@@ -36,8 +38,8 @@ template <class Record>
     return {};
   }
   Lane<Record>& lane = producer->*which;
-  if (Record* record = lane.claim(); record != nullptr) {
-    return {&lane, record};
+  if (lane.has_room()) {
+    return {&lane, lane.claim()};
   }
   Chunk* chunk = running->take_chunk(/*optional=*/std::is_same_v<Record, DetailRecord>);
   return {&lane, chunk != nullptr ? lane.extend(chunk) : nullptr};
@@ -45,10 +47,8 @@ template <class Record>
 
 template <class Record>
 [[gnu::always_inline]] inline Slot<Record> claim(Lane<Record> Producer::* which) {
-  if (Producer* producer = producers::at_home(); producer != nullptr) {
-    if (Record* record = (producer->*which).claim(); record != nullptr) {
-      return {&(producer->*which), record};
-    }
+  if (Producer* producer = producers::at_home(); producer != nullptr && (producer->*which).has_room()) {
+    return {&(producer->*which), (producer->*which).claim()};
   }
   return claim_slowly(which);
 }
@@ -142,14 +142,14 @@ template <int V>
   }
   const Handle kernel(event.group);
   record->parent = call;
-  record->ticks = clock::ticks();
+  record->ticks = call.kind() == Kind::kCall ? 0 : clock::ticks();
   record->count = event.count;
   record->seq_or_stream = seq;
   record->user_tag = event.user_tag;
   record->peer = event.peer;
   record->position = kernel.kind() == Kind::kKernel ? handle.number() - kernel.number() : 0;
   const unsigned flags =
-      kind | (is_replay ? format::kReplayFlag : 0U) | (event.symmetric ? format::kSymmetricFlag : 0U);
+      kind | (is_replay ? unsigned{format::kReplayFlag} : 0U) | (event.symmetric ? unsigned{format::kSymmetricFlag} : 0U);
   record->shape = {func,
                    names::of(event.dtype),
                    names::of(event.algo),
@@ -189,6 +189,31 @@ template <int V>
   }
 }
 
+// The whole of the work for most channels: those like one that this thread has just dealt with in
+// full, for which nothing is left to check and no anchor is due. Returns false for any other.
+[[gnu::always_inline]] inline bool mark_familiar_channel(Familiar Producer::* which, Handle like, Handle handle,
+                                                         uint64_t timer) {
+  Producer* producer = producers::at_home();
+  if (producer == nullptr || !likely((producer->*which).family == like.family()) ||
+      !likely(timer < (producer->*which).until) || !producer->channels.has_room()) {
+    return false;
+  }
+  ChannelRecord* record = producer->channels.claim();
+  *record = {handle, timer};
+  producer->channels.commit(record);
+  return true;
+}
+
+[[gnu::always_inline]] inline void make_familiar(Familiar Producer::* which, Handle like, uint64_t until) {
+  if (Producer* producer = producers::at_home(); producer != nullptr) {
+    producer->*which = {like.family(), until};
+  }
+}
+
+[[gnu::always_inline]] inline Handle channel_of(const abi::Event& event) {
+  return Handle(event.parent).with(Kind::kChannel).with_aux(event.channel);
+}
+
 template <int V>
 [[gnu::always_inline]] inline Handle begin_channel(const abi::Event& event) {
   const Handle op(event.parent);
@@ -196,12 +221,13 @@ template <int V>
     drop(Handle(Kind::kChannel, 0), Unit::kChannels);
     return kIgnored;
   }
-  const Handle handle = op.with(Kind::kChannel).with_aux(event.channel);
+  const Handle handle = channel_of(event);
   if (op.fate() == Fate::kDropped || !mark_channel(handle, abi::has_gpu_timer(V) ? &event.timer : nullptr)) {
     return drop(handle, Unit::kChannels);
   }
   if (abi::has_gpu_timer(V)) {
-    anchor_if_due(handle, event.timer, &Context::anchored_start, kStartAnchorTicks);
+    make_familiar(&Producer::starts, op, event.timer + kLongAnchorTicks);
+    anchor_if_due(handle, event.timer, &Context::anchored_start, kLongAnchorTicks);
   }
   return handle;
 }
@@ -213,7 +239,9 @@ template <int V>
   if (!mark_channel(handle.with(Kind::kChannelEnd), timer)) {
     drop(handle, Unit::kOthers);
   } else if (timer != nullptr) {
-    anchor_if_due(handle, *timer, &Context::anchored_end, kEndAnchorTicks);
+    make_familiar(&Producer::ends, handle, *timer + kShortAnchorTicks);
+    const bool eager = handle.number() <= kFirstOpsAnchored || handle.number() % kOpsPerAnchor == 0;
+    anchor_if_due(handle, *timer, &Context::anchored_end, eager ? kShortAnchorTicks : kLongAnchorTicks);
   }
 }
 

@@ -40,6 +40,7 @@ uint32_t CommLog::shape_index(const Shape& shape, uint64_t stream, Name api_dtyp
 void CommLog::call(const IssueRecord& record, int64_t call_ns, int thread) {
   thread_ = thread_ < 0 ? thread : thread_;
   last_call_ = unwrap(record.handle.number(), last_call_);
+  last_call_ns_ = call_ns;
   if (record.handle.fate() == Fate::kRecorded) {
     calls_.push_back({last_call_, call_ns, record, false});
   } else {
@@ -74,16 +75,18 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
   thread_ = thread_ < 0 ? thread : thread_;
   const int64_t number = op_number(record.handle);
   last_op_ = std::max(last_op_, number);
-  const auto seq = static_cast<int64_t>(record.seq_or_stream);
-  progress_.issued(tracked(record, number, seq, enqueue_ns), (context_->mask & abi::kKernelCh) != 0);
-
   const bool has_call = record.parent.kind() == Kind::kCall;
+  const bool call_is_recorded = has_call && record.parent.fate() == Fate::kRecorded;
   const int64_t call_number = unwrap(record.parent.number(), last_call_);
-  if (has_call && record.parent.fate() != Fate::kRecorded) {
+  const std::optional<PendingCall> call = call_is_recorded ? take_call(call_number) : std::nullopt;
+  const bool call_stands_alone = call_is_recorded && !call;
+  const int64_t unpaired_ns = has_call ? std::max(last_call_ns_, context_->started_ns) : enqueue_ns;
+  const int64_t host_ns = call ? call->call_ns : unpaired_ns;
+  const auto seq = static_cast<int64_t>(record.seq_or_stream);
+  progress_.issued(tracked(record, number, seq, host_ns), (context_->mask & abi::kKernelCh) != 0);
+  if (has_call && !call_is_recorded) {
     return;  // Counted with its call.
   }
-  const std::optional<PendingCall> call = has_call ? take_call(call_number) : std::nullopt;
-  const bool call_stands_alone = has_call && !call;
   if (record.handle.fate() != Fate::kRecorded) {
     count(outcome_of(record.handle.fate()), Unit::kOps);
     if (call_stands_alone) {
@@ -99,11 +102,11 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
   op.seq = seq;
   op.count = static_cast<int64_t>(record.count);
   op.peer = record.peer;
-  op.enqueue_ns = enqueue_ns;
+  op.host_ns = host_ns;
   op.user_tag = static_cast<int64_t>(record.user_tag);
   if (has_call) {
     op.link = call ? CallLink::kInline : CallLink::kNumber;
-    op.call = call ? call->call_ns : call_number;
+    op.call_number = call_number;
   }
   encoder_.op(op);
   encoded(call_stands_alone ? Unit::kOthers : Unit::kOps);

@@ -24,7 +24,7 @@ class CommLog {
   CommLog(uint32_t number, Context* context) : number_(number), context_(context) {}
 
   void call(const IssueRecord& record, int64_t call_ns, int thread);
-  void op(const IssueRecord& record, int64_t enqueue_ns, int thread);
+  void op(const IssueRecord& record, int64_t enqueue_ns, int thread);  // `enqueue_ns` counts only with no call.
   void channel(Handle handle, int64_t time);
   // The host's time at the channel record just before.
   void anchor(int64_t host_ns);
@@ -94,6 +94,7 @@ class CommLog {
   std::deque<PendingCall> calls_;
   int64_t last_op_ = 0;
   int64_t last_call_ = 0;
+  int64_t last_call_ns_ = 0;
   Progress progress_;
 
   int64_t last_channel_time_ = 0;

@@ -95,6 +95,14 @@ int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
   if (handle == nullptr) {
     return abi::kSuccess;
   }
+  if (abi::has_gpu_timer(V) && likely(descriptor != nullptr && descriptor->type == abi::kKernelCh)) {
+    const abi::Event event = read<abi::kKernelCh>(*descriptor);
+    if (likely(mark_familiar_channel(&Producer::starts, Handle(event.parent), channel_of(event), event.timer))) {
+      *handle = channel_of(event).opaque();
+      return abi::kSuccess;
+    }
+    return start_as<V, abi::kKernelCh>(kIgnored, handle, *descriptor);
+  }
   if (descriptor == nullptr || descriptor->type == uint64_t{abi::kGroupApi}) {
     *handle = kIgnored.opaque();
     return abi::kSuccess;
@@ -112,7 +120,7 @@ int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
 template <int V>
 int stop(void* opaque) {
   const Handle handle(opaque);
-  if (handle.kind() >= Kind::kTransfer) {
+  if (!likely(handle.kind() < Kind::kTransfer)) {
     end_detail(handle);
   } else if (!abi::has_gpu_timer(V) && handle.kind() == Kind::kChannel) {
     end_channel(handle, nullptr);
@@ -139,16 +147,21 @@ template <int V>
   return abi::kSuccess;
 }
 
+[[gnu::noinline]] int end_other_channel(Handle handle, uint64_t timer) {
+  if (handle.kind() == Kind::kChannel) {
+    end_channel(handle, &timer);
+  }
+  return abi::kSuccess;
+}
+
 template <int V>
 int state(void* opaque, int state, abi::StateArguments<V>* arguments) {
   const Handle handle(opaque);
-  if (handle.kind() >= Kind::kTransfer) {
-    return detail_state(handle, state, arguments);
+  if (abi::has_gpu_timer(V) && likely(state == abi::kKernelChStop && arguments != nullptr)) {
+    const uint64_t timer = arguments->as.timer;
+    return likely(mark_familiar_channel(&Producer::ends, handle, handle.with(Kind::kChannelEnd), timer)) ? abi::kSuccess : end_other_channel(handle, timer);
   }
-  if (abi::has_gpu_timer(V) && handle.kind() == Kind::kChannel && state == abi::kKernelChStop && arguments != nullptr) {
-    end_channel(handle, &arguments->as.timer);
-  }
-  return abi::kSuccess;
+  return handle.kind() >= Kind::kTransfer ? detail_state(handle, state, arguments) : abi::kSuccess;
 }
 
 int finalize(void* context) {

@@ -52,6 +52,9 @@ class Handle {
   [[nodiscard]] Handle with(Fate fate) const { return replace(3, kFateShift, static_cast<uint64_t>(fate)); }
   [[nodiscard]] Handle with_aux(uint8_t aux) const { return replace(255, kAuxShift, aux); }
 
+  // The kind, the fate and the context together.
+  [[nodiscard]] uint32_t family() const { return static_cast<uint32_t>(with_aux(0).bits_ >> kContextShift); }
+
  private:
   static constexpr unsigned kContextShift = 32;
   static constexpr unsigned kAuxShift = 50;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "abi/vocabulary.h"
+#include "plugin/likely.h"
 
 namespace ncclprof::plugin {
 
@@ -30,7 +31,7 @@ Name find_by_content(const char* text);
   // A null pointer finds an empty entry, and so kNone.
   const auto address = reinterpret_cast<uint64_t>(text);
   const uint64_t entry = constants[address % constants.size()].load(std::memory_order_acquire);
-  return __builtin_expect(static_cast<long>(entry >> 8U == address), 1) != 0 ? static_cast<Name>(entry)
+  return likely(entry >> 8U == address) ? static_cast<Name>(entry)
                                                                              : find_by_content(text);
 }
 

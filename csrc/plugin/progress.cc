@@ -18,7 +18,7 @@ void add(format::Fields& counters, Key key, const Tracked& op) {
   format::Fields fields;
   describe(op.shape, fields);
   fields.unless_zero(Key::kOp, op.number).if_known(Key::kSeq, op.seq).number(Key::kCount, op.count);
-  fields.if_known(Key::kPeer, op.peer).number(Key::kEnqueueNs, op.host_ns);
+  fields.if_known(Key::kPeer, op.peer).number(Key::kHostNs, op.host_ns);
   fields.number(Key::kChannelsStarted, op.started).number(Key::kChannelsEnded, op.ended);
   counters.bytes(key, fields.encoded());
 }

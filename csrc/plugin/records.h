@@ -24,7 +24,7 @@ struct Shape {
 struct IssueRecord {
   Handle handle;
   Handle parent;
-  uint64_t ticks;
+  uint64_t ticks;  // Not read for an operation with an API call: that one is its time.
   uint64_t count;
   uint64_t seq_or_stream;
   uint64_t user_tag;

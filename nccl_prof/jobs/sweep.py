@@ -67,6 +67,7 @@ def import_cupy(nccl: str | None) -> Any:
     try:
         import cupy
         import cupy.cuda.nccl
+        import cupy_backends.cuda.libs.nccl  # noqa: F401 (CuPy hides why this one failed)
     except ImportError as error:
         raise Error(
             "bench needs CuPy and NCCL. Install nccl-prof with its [cuda12] or [cuda13] extra. "
@@ -159,6 +160,7 @@ class _Rank:
         meet()
         with stream:
             self._gate((1,), (1,), (np.int64(_GATE_NS_PER_CALL * plan.iterations),))
+        self._call(comm, func, count)  # Brings the ranks into step.
         self._events[0].record(stream)
         for _ in range(plan.iterations):
             self._call(comm, func, count)

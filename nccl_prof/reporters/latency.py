@@ -170,7 +170,7 @@ def _show_operation_channels(
 
 
 def _by_operation(rows: list[ChannelLatency]) -> dict[tuple[object, ...], list[ChannelLatency]]:
-    groups = defaultdict(list)
+    groups: dict[tuple[object, ...], list[ChannelLatency]] = defaultdict(list)
     for row in rows:
         groups[row.comm, row.func, row.bytes].append(row)
     return groups

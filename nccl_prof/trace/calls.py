@@ -9,15 +9,14 @@ from nccl_prof.trace.fields import LARGEST_SANE
 from nccl_prof.trace.shapes import Shape, parse_shape
 from nccl_prof.trace.streams import UNKNOWN, Array, Columns, Context
 
-_CALL_BY_NUMBER = 2
-
 
 @dataclass(frozen=True)
 class Calls:
     """A row for each call that was carried out, in the order of enqueueing.
 
-    A call that NCCL never enqueued, or enqueued without a word, has UNKNOWN as its `enqueue_ns`,
-    and the `number` and `kernel` of the operation before it.
+    `host_ns` is the time of the API call if `is_call_time`, and else soon after the launch. A call
+    that NCCL never enqueued, or enqueued without a word, is not `enqueued`, and has the `number`
+    and `kernel` of the operation before it.
     """
 
     columns: Columns
@@ -69,23 +68,27 @@ def join_calls(context: Context) -> Calls:
         "seq": ops["seq"],
         "count": ops["count"],
         "peer": ops["peer"],
-        "call_ns": ops["call"],
-        "enqueue_ns": ops["enqueue_ns"].clip(-LARGEST_SANE, LARGEST_SANE),
-        "user_tag": ops["user_tag"] if len(ops["user_tag"]) else np.zeros(len(number), np.int64),
+        "host_ns": ops["host_ns"].clip(-LARGEST_SANE, LARGEST_SANE),
+        "is_call_time": ops["is_call_time"].view(bool),
+        "enqueued": np.ones(len(number), bool),
     }
-    linked = np.flatnonzero(ops["link"] == _CALL_BY_NUMBER)
+    if len(context.user_tags) or calls["user_tag"].any():
+        columns["user_tag"] = np.zeros(len(number), np.int64)
+        columns["user_tag"][lookup(ops["number"], context.user_tags[:, 0])] = context.user_tags[
+            :, 1
+        ]
+    linked = lookup(ops["number"], context.call_links[:, 0])
     if len(linked) == 0 and len(calls["number"]) == 0:
-        columns["call_ns"] = sane(columns["call_ns"])
         return Calls(columns, shapes, None, 0)
 
     order = np.argsort(calls["number"], kind="stable")
     calls = {name: column[order] for name, column in calls.items()}
     calls["shape"] = local[calls["shape"]]
-    found = lookup(calls["number"], ops["call"][linked])
+    calls["call_ns"] = calls["call_ns"].clip(-LARGEST_SANE, LARGEST_SANE)
+    found = lookup(calls["number"], context.call_links[:, 1])
     rows, their_calls = linked[found >= 0], found[found >= 0]
-    columns["call_ns"][linked] = UNKNOWN
-    columns["call_ns"][rows] = calls["call_ns"][their_calls]
-    columns["call_ns"] = sane(columns["call_ns"])
+    columns["host_ns"][rows] = calls["call_ns"][their_calls]
+    columns["is_call_time"][rows] = True
     pairs, pair_of = np.unique(
         columns["shape"][rows].astype(np.int64) * len(shapes) + calls["shape"][their_calls],
         return_inverse=True,
@@ -103,8 +106,7 @@ def _insert_calls(columns: Columns, calls: Columns) -> Array | None:
     if len(calls["number"]) == 0:
         return None
     n_ops = len(columns["number"])
-    call_ns = sane(calls["call_ns"])
-    places = np.searchsorted(np.maximum.accumulate(columns["enqueue_ns"]), call_ns)
+    places = np.searchsorted(np.maximum.accumulate(columns["host_ns"]), calls["call_ns"])
     places = np.maximum.accumulate(places)
     added = {
         "number": np.append(0, columns["number"])[places],
@@ -113,8 +115,9 @@ def _insert_calls(columns: Columns, calls: Columns) -> Array | None:
         "seq": calls["seq"],
         "count": calls["count"],
         "peer": calls["root"].clip(-1, 2**31 - 1),
-        "call_ns": call_ns,
-        "enqueue_ns": np.full(len(places), UNKNOWN),
+        "host_ns": calls["call_ns"],
+        "is_call_time": np.ones(len(places), bool),
+        "enqueued": np.zeros(len(places), bool),
         "user_tag": np.where(calls["user_tag"] == UNKNOWN, 0, calls["user_tag"]),
     }
     for name, column in columns.items():

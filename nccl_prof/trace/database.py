@@ -8,24 +8,44 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from nccl_prof.trace.details import joined
+from nccl_prof import _format
 from nccl_prof.trace.schema import ARRAYS, ROWS, VIEWS
 from nccl_prof.trace.streams import Columns
 
 Database = duckdb.DuckDBPyConnection
 
+_ROWS_PER_RELEASE = 1_000_000
+
 
 class Tables:
     def __init__(self) -> None:
-        self._arrays: dict[str, list[Columns]] = defaultdict(list)
+        self._arrays = {
+            table: {name: np.empty(0, dtype) for name, dtype in types.items()}
+            for table, types in ARRAYS.items()
+        }
+        self._lengths = dict.fromkeys(ARRAYS, 0)
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._numbers: dict[str, dict[Hashable, int]] = defaultdict(dict)
 
+    def reserve(self, table: str, n_rows: int) -> None:
+        """Makes room for that many rows in all. It costs nothing until it is filled."""
+        for name, old in self._arrays[table].items():
+            if len(old) < n_rows:
+                self._arrays[table][name] = np.empty(n_rows, old.dtype)
+                self._arrays[table][name][: self._lengths[table]] = old[: self._lengths[table]]
+
     def add_columns(self, table: str, columns: Columns) -> None:
-        """Takes the columns out of `columns`."""
-        self._arrays[table].append(
-            {name: np.ascontiguousarray(columns.pop(name), t) for name, t in ARRAYS[table].items()}
-        )
+        """Takes the columns out of `columns`, so that each is freed as soon as it is copied."""
+        first, *_ = ARRAYS[table]
+        start = self._lengths[table]
+        end = start + len(columns[first])
+        if end > len(self._arrays[table][first]):
+            self.reserve(table, 2 * end)
+        for name, array in self._arrays[table].items():
+            array[start:end] = columns.pop(name)
+        self._lengths[table] = end
+        if start // _ROWS_PER_RELEASE != end // _ROWS_PER_RELEASE:
+            _format.release_free_memory()
 
     def add_row(self, table: str, **values: Any) -> None:
         self._rows[table].append(values)
@@ -41,9 +61,9 @@ class Tables:
     def connect(self) -> Database:
         database = duckdb.connect(config={"autoinstall_known_extensions": False})
         database.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
-        for table, types in ARRAYS.items():
-            pieces = self._arrays.pop(table, [{name: np.empty(0, t) for name, t in types.items()}])
-            database.register(f"raw_{table}", joined(pieces))
+        for table, arrays in self._arrays.items():
+            filled = {name: array[: self._lengths[table]] for name, array in arrays.items()}
+            database.register(f"raw_{table}", filled)
         for table, columns in ROWS.items():
             # As one JSON value, which is far quicker than a parameter for each cell.
             types_json = json.dumps([dict(column.split() for column in columns.split(","))])

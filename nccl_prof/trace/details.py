@@ -1,7 +1,7 @@
 """Rows for the events that NCCL_PROF_EVENTS adds: the network, phases, launches and the proxy."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,12 +26,8 @@ def _rows(columns: Columns, which: Array) -> Columns:
     return {name: column[which] for name, column in columns.items()}
 
 
-def joined(pieces: Iterable[Columns]) -> Columns:
-    """Empties the pieces as it goes, so that only one column is ever held twice."""
-    pieces = list(pieces)
-    if len(pieces) == 1:
-        return pieces[0]
-    return {name: np.concatenate([p.pop(name) for p in pieces]) for name in list(pieces[0])}
+def _joined(pieces: list[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def _latest_transfers(context: Context, first_id: int) -> Columns:
@@ -74,10 +70,10 @@ def gather_network(processes: list[Process]) -> Network:
             if pid and owner and len(owner.ops["number"]):
                 # Only the low 32 bits crossed over. The operation is the nearest with those.
                 ops = owner.ops
-                near = ops["number"][np.searchsorted(ops["enqueue_ns"], part["start_ns"]) - 1]
+                near = ops["number"][np.searchsorted(ops["host_ns"], part["start_ns"]) - 1]
                 part["op"] = near + (part["op"] - near).astype(np.int32)
             transfers[owner or context].append(part)
-    return Network({context: joined(parts) for context, parts in transfers.items()}, requests)
+    return Network({context: _joined(parts) for context, parts in transfers.items()}, requests)
 
 
 @dataclass(frozen=True)

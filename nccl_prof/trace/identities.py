@@ -120,7 +120,7 @@ def add_member(
                 seq=fields.number("seq"),
                 peer=fields.small("peer") if shape.is_p2p else None,
                 bytes=size if shape.element_bytes and size < LARGEST_SANE else None,
-                call_ns=_at(fields, "enqueue_ns", to_timeline_ns),
+                call_ns=_at(fields, "host_ns", to_timeline_ns),
                 **{key: fields.small(key) for key in ("channels_started", "channels_ended")},
             )
     return tables.number_of(

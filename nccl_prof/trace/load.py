@@ -23,6 +23,7 @@ from nccl_prof.trace.streams import UNKNOWN, Context, Process
 from nccl_prof.trace.topology import Topology, Worker, find_topology
 
 MAX_OPS = 2**31 - 1
+_LONG_ARRAY = 50_000
 _SHAPE_COLUMNS = "func dtype algo proto variant stream is_p2p has_root is_replay is_copy_engine"
 
 
@@ -91,7 +92,13 @@ class _Assembly:
         workers = self._topology.workers
         first_worker: dict[Process, int] = {}
         process_numbers: dict[Process, int] = {}
-        for number, rows in enumerate(in_parallel(self._rows_of, workers)):
+        n_ops = sum(len(m.ops["number"]) + len(m.detail("call")["number"]) for m in self._comm_of)
+        n_channels = sum(len(member.channels["op"]) for member in self._comm_of)
+        self._tables.reserve("ops", n_ops)
+        self._tables.reserve("channels", n_channels)
+        # NumPy lets another thread run only during calls, and on short arrays that costs more than it saves.
+        each = in_parallel if n_channels > _LONG_ARRAY * len(self._comm_of) else map
+        for number, rows in enumerate(each(self._rows_of, workers)):
             process = workers[number].process
             first_worker.setdefault(process, number)
             process_number = process_numbers.setdefault(process, len(process_numbers))
@@ -146,6 +153,9 @@ class _Assembly:
             ops["shape"]
         ]
         rows.channels["op"] += first_op
+        if (tags := ops.get("user_tag")) is not None:
+            tagged = {"op": ops["op"][tags != 0], "user_tag": tags[tags != 0].view(np.uint64)}
+            self._tables.add_columns("user_tags", tagged)
         self._tables.add_columns("ops", ops)
         self._tables.add_columns("channels", rows.channels)
 

@@ -65,11 +65,14 @@ def member_rows(
     source, ops = calls.columns, timed.ops
     ops |= {
         "bytes": _sizes(calls, n_ranks),
-        "call_ns": shifted(source.pop("call_ns"), to_timeline_ns),
-        "enqueue_ns": shifted(source.pop("enqueue_ns"), to_timeline_ns),
+        "call_ns": source.pop("host_ns") + to_timeline_ns,
+        "enqueued": source["enqueued"],
         "start_ns": shifted(ops["start_ns"], to_timeline_ns),
-        **{name: source[name] for name in ("shape", "seq", "peer", "number", "kernel", "user_tag")},
+        **{name: source[name] for name in ("shape", "seq", "peer", "number")},
+        "position": source["number"] - source["kernel"],
     }
+    if "user_tag" in source:
+        ops["user_tag"] = source["user_tag"]
     timed.channels["start_ns"] = shifted(timed.channels["start_ns"], to_timeline_ns)
     return MemberRows(
         context, ops, timed.channels, calls.shapes, calls.n_recovered, timed.clock_error_ns

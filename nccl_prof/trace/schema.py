@@ -15,11 +15,12 @@ def _of(dtype: type, names: str) -> dict[str, type]:
 # The large tables, as NumPy columns. Each is registered as raw_NAME.
 ARRAYS = {
     "ops": {
-        **_of(np.int32, "op member shape peer"),
-        **_of(np.int64, "seq bytes call_ns enqueue_ns start_ns duration_ns number kernel user_tag"),
+        **_of(np.int32, "op member shape peer position"),
+        **_of(np.int64, "seq bytes call_ns start_ns duration_ns number"),
         **_of(np.int16, "n_channels n_channels_left_out"),
-        **_of(np.uint8, "timing state"),
+        **_of(np.uint8, "timing state enqueued"),
     },
+    "user_tags": {"op": np.int32, "user_tag": np.uint64},
     "channels": {
         **_of(np.int32, "op"),
         **_of(np.int64, "start_ns duration_ns"),
@@ -69,7 +70,7 @@ CREATE VIEW ops AS SELECT
     op, worker, comm, rank, func, known(seq) AS seq,
     CASE WHEN is_p2p AND peer >= 0 THEN peer END AS peer,
     known(bytes) AS bytes, dtype, algo, proto,
-    coalesce(known(o.call_ns), known(enqueue_ns)) AS call_ns,
+    call_ns,
     known(o.start_ns) AS start_ns,
     known(o.start_ns) + known(o.duration_ns) AS end_ns,
     known(o.duration_ns) AS duration_ns,
@@ -77,12 +78,12 @@ CREATE VIEW ops AS SELECT
     CASE state WHEN 1 THEN 'done' WHEN 2 THEN 'running' WHEN 3 THEN 'queued' ELSE 'unknown' END
         AS state,
     CASE WHEN has_root AND peer >= 0 THEN peer END AS root,
-    known(o.enqueue_ns) AS enqueue_ns,
     n_channels, n_channels_left_out,
-    CASE WHEN o.enqueue_ns <> {UNKNOWN} THEN number END AS number,
-    CASE WHEN o.enqueue_ns <> {UNKNOWN} THEN kernel END AS kernel,
-    stream, is_replay, is_copy_engine, variant, nullif(user_tag, 0) AS user_tag
-FROM raw_ops o JOIN members USING (member) JOIN raw_shapes USING (shape);
+    CASE WHEN enqueued = 1 THEN number END AS number,
+    CASE WHEN enqueued = 1 THEN number - position END AS kernel,
+    stream, is_replay, is_copy_engine, variant, user_tag
+FROM raw_ops o JOIN members USING (member) JOIN raw_shapes USING (shape)
+    LEFT JOIN raw_user_tags USING (op);
 
 CREATE VIEW channels AS SELECT
     op, channel::SMALLINT AS channel,

@@ -1,8 +1,9 @@
 """Decodes a trace's streams: all of them, or only their ends."""
 
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,9 +25,17 @@ class Window:
     run_id: str | None = None  # If any stream has this one, the others are left out.
 
 
-def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        return list(pool.map(function, items))
+def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
+    """In order, and only a little ahead of whoever takes the results."""
+    n_threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    with ThreadPoolExecutor(n_threads) as pool:
+        pending: deque[Future[_R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > n_threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _decode_from(parts: list[Part], is_early: Callable[[Part, int], bool]) -> Process:
@@ -39,24 +48,21 @@ def _last_write_unix_ns(parts: list[Part]) -> int:
     return process.last_write_ns + process.unix_offset_ns
 
 
+def _decode_each(streams: list[list[Part]], is_early: Callable[[Part, int], bool]) -> list[Process]:
+    return list(in_parallel(lambda parts: _decode_from(parts, is_early), streams))
+
+
 def decode_window(streams: list[list[Part]], window: Window) -> tuple[list[Process], list[Part]]:
     """The decoded streams, and the first part of each that the budget left out."""
-    streams = (
-        [s for s in streams if s[0].process.text("run_id") == window.run_id] or streams
-        if window.run_id
-        else streams
-    )
+    if window.run_id:
+        streams = [s for s in streams if s[0].process.text("run_id") == window.run_id] or streams
     if window.last_ns is not None:
         since_ns = max(in_parallel(_last_write_unix_ns, streams)) - window.last_ns
-        return in_parallel(
-            lambda parts: _decode_from(parts, lambda p, _: p.process.count("unix_ns") <= since_ns),
-            streams,
-        ), []
+        return _decode_each(streams, lambda part, _: part.process.count("unix_ns") <= since_ns), []
     if window.budget_bytes is None:
-        return in_parallel(decode, streams), []
+        return list(in_parallel(decode, streams)), []
     most = window.budget_bytes // _SEGMENT_BYTES
     streams = sorted(streams, key=lambda parts: parts[0].process.count("launcher_rank"))
     share = window.budget_bytes // min(len(streams), most)
-    return in_parallel(
-        lambda parts: _decode_from(parts, lambda _, bytes_left: bytes_left >= share), streams[:most]
-    ), [parts[0] for parts in streams[most:]]
+    left_out = [parts[0] for parts in streams[most:]]
+    return _decode_each(streams[:most], lambda _, bytes_left: bytes_left >= share), left_out

@@ -30,6 +30,8 @@ class Context:
     counters_segment: int
     ops: Columns
     channels: Columns
+    user_tags: Array  # Rows of an operation's number and its tag.
+    call_links: Array  # Rows of an operation's number and that of a call written before it.
     details: dict[str, Columns]
     missing: tuple[int, int]
     missing_before: tuple[int, int]
@@ -123,6 +125,7 @@ def decode(parts: list[Part], skipped_start: bool = False) -> Process:
         context |= {
             "identity": Fields(context["identity"]),
             "counters": counters,
+            **{pairs: context[pairs].reshape(-1, 2) for pairs in ("user_tags", "call_links")},
             "details": {k: _detail_columns(k, v) for k, v in context["details"].items()},
             "doubtful_op": max(context["doubtful_op"], counters.count("doubtful_op")),
         }

@@ -62,14 +62,13 @@ def channels_from_transfers(context: Context, transfers: Columns) -> Columns:
 
 def _earliest_starts(calls: Calls) -> Array:
     """The host time before which each operation cannot have begun, or a very early one."""
-    call_ns = calls.columns["call_ns"]
-    if call_ns.min(initial=0) > UNKNOWN:
-        return call_ns
+    host_ns, is_call_time = calls.columns["host_ns"], calls.columns["is_call_time"]
+    if is_call_time.all():
+        return host_ns
     # With no API event, a kernel was at least launched after the previous one was enqueued.
     kernel = calls.columns["kernel"]
-    previous = np.append(UNKNOWN, calls.columns["enqueue_ns"])[np.searchsorted(kernel, kernel)]
-    earliest: Array = np.where(call_ns != UNKNOWN, call_ns, previous).clip(min=UNKNOWN // 2)
-    return earliest
+    previous = np.append(UNKNOWN // 2, host_ns)[np.searchsorted(kernel, kernel)]
+    return np.where(is_call_time, host_ns, previous)
 
 
 def _is_to_self(context: Context, calls: Calls) -> Array:
@@ -79,7 +78,7 @@ def _is_to_self(context: Context, calls: Calls) -> Array:
 
 def _triggers(context: Context, calls: Calls) -> Array:
     kernel = calls.columns["kernel"]
-    unreported = calls.columns["enqueue_ns"] == UNKNOWN
+    unreported = ~calls.columns["enqueued"]
     return np.union1d(2 * kernel[_is_to_self(context, calls)], 2 * kernel[unreported] + 1)
 
 
@@ -119,7 +118,7 @@ def time_operations(context: Context, calls: Calls, raw: Columns, fit: ClockFit 
     suspicion = np.where(invalid, Suspicion.INVALID, Suspicion.NONE).astype(np.uint8)
     if len(context.channels["op"]):
         columns = calls.columns
-        uncalled = (columns["call_ns"] == UNKNOWN) & (placed and on_gpu)
+        uncalled = ~columns["is_call_time"] & (placed and on_gpu)
         suspicion = find_suspects(
             Reports(
                 op=op,
@@ -130,7 +129,7 @@ def time_operations(context: Context, calls: Calls, raw: Columns, fit: ClockFit 
                 number=columns["number"],
                 kernel=columns["kernel"],
                 not_before=earliest - clock.slack_ns(latest) if on_gpu else earliest,
-                enqueued=np.where(uncalled, columns["enqueue_ns"] - offset, UNKNOWN),
+                enqueued=np.where(uncalled, columns["host_ns"] - offset, UNKNOWN),
                 may_overlap=calls.by_shape(lambda shape: shape.is_symmetric),
                 triggers=_triggers(context, calls),
                 polled=not on_gpu,
@@ -208,7 +207,7 @@ def _states(
     state = np.full(len(calls), State.UNKNOWN, np.uint8)
     if context.has_kernel_channels:
         silent = calls.by_shape(lambda s: s.is_copy_engine) | _is_to_self(context, calls)
-        silent |= calls.columns["enqueue_ns"] == UNKNOWN
+        silent |= ~calls.columns["enqueued"]
         state[~reported & ~overtaken & ~silent] = State.QUEUED
     # A hung channel that is shifted looks finished, so suspect ones alone settle nothing.
     state[reported & (began | wound_up)] = State.DONE

@@ -1,0 +1,56 @@
+"""Makes large traces, and times whole commands."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nccl_prof
+
+NCCL_PROF = Path(sys.executable).with_name("nccl-prof")
+
+_MAKE_TRACE = """
+import sys
+from nccl_sim._host import Plugin, set_clock
+plugin = Plugin(sys.argv[1], 5)
+n_ranks, n_ops, n_channels = map(int, sys.argv[2:])
+for rank in range(n_ranks):
+    set_clock(0)
+    process = plugin.add_process(source="benchmark", host=f"node{rank // 8}", run_id="r", pid=rank)
+    plugin.play(process, rank % 8)
+    context = plugin.init(1, None, max(n_ranks // 8, 1), n_ranks, rank)
+    for size in range(4):
+        plugin.drive(
+            context, n_ops // 4, n_channels, first_seq=size * (n_ops // 4), rank=rank,
+            count=1 << 16 + 2 * size, period_ns=2_000_000, duration_ns=100_000 * (size + 1) + rank,
+        )
+    plugin.finalize(context)
+    assert plugin.flush(process, True) == 0
+"""
+
+
+def make_trace(folder, n_ranks, n_ops, n_channels):
+    """AllReduce of four sizes, one every 2 ms on each rank."""
+    shape = map(str, (n_ranks, n_ops, n_channels))
+    command = [sys.executable, "-c", _MAKE_TRACE, nccl_prof.plugin_path(), *shape]
+    subprocess.run(command, env={**os.environ, "NCCL_PROF_DIR": str(folder)}, check=True)
+    return folder
+
+
+def best_of(times, *arguments):
+    """The least seconds, and the most bytes of memory, that a command took."""
+    seconds, peaks = [], []
+    for _ in range(times):
+        began = time.perf_counter()
+        process = subprocess.Popen([NCCL_PROF, *arguments], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds.append(time.perf_counter() - began)
+        peaks.append(usage.ru_maxrss * 1024)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        assert process.returncode == 0
+    return min(seconds), max(peaks)
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())

@@ -1,0 +1,143 @@
+"""Real NCCL on a real GPU; one is enough. These need CuPy, mpi4py, mpirun and PyTorch.
+
+TEST_NCCL_LIBRARIES names a folder that holds other releases, as libnccl-2.23.4.so and so on.
+"""
+
+import json
+import os
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import tape_facts
+from programs import NCCL_PROF, ROOT, cli, column, execute, note_kinds, rows, value
+
+import nccl_prof
+
+pytestmark = pytest.mark.gpu
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+DDP = ROOT / "examples" / "ddp.py"
+SIZES = [1024, 65536, 4194304]
+ITERATIONS = 5
+CALLS = ITERATIONS + 2  # One is checked, and one brings the ranks into step.
+SWEEP = ["--op", "all", "--min-size", "1K", "--max-size", "4M", "--factor", "64"]
+SWEEP += ["--iterations", ITERATIONS, "--format", "json"]
+
+
+def library(release):
+    path = Path(os.environ.get("TEST_NCCL_LIBRARIES", "")) / f"libnccl-{release}.so"
+    if not path.exists():
+        pytest.skip(f"set TEST_NCCL_LIBRARIES to a folder that holds {path.name}")
+    return path
+
+
+def check_sweep(done, folder, n_ranks, timing):
+    assert done.returncode == 0, done.stderr
+    assert [check["correct"] for check in json.loads(done.stdout)["checks"]] == [True] * 18
+    trace = nccl_prof.open(folder)
+    funcs = ["AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv"]
+    found = rows(trace, "SELECT rank, func, bytes, timing, state FROM ops")
+    assert Counter(found) == {
+        (rank, func, size, timing, "done"): CALLS
+        for rank in range(n_ranks)
+        for func in funcs
+        for size in SIZES
+    }
+    assert trace.overview.notes == []
+    return trace
+
+
+def test_bench_under_mpirun_misses_nothing(tmp_path):
+    done = execute([*MPIRUN, 4, *NCCL_PROF, "bench", "-o", tmp_path, *SWEEP])
+    trace = check_sweep(done, tmp_path, 4, "gpu")
+    assert "shared 1 GPU" in json.loads(done.stdout)["sharing"]
+    uuids = execute(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]).stdout.split()
+    workers = rows(trace, "SELECT world_rank, launcher_rank, device, gpu_uuid FROM workers")
+    assert workers == [(rank, rank, 0, uuids[0]) for rank in range(4)]
+
+
+@pytest.mark.parametrize(("release", "timing"), [("2.23.4", "host"), ("2.32.7", "gpu")])
+def test_bench_by_itself_misses_nothing_on_other_releases(tmp_path, release, timing):
+    done = cli("bench", "-o", tmp_path, "--nccl", library(release), *SWEEP)
+    assert check_sweep(done, tmp_path, 2, timing).overview.nccl_version == release
+
+
+def test_every_optional_event_can_be_on(tmp_path):
+    arguments = ["bench", "-o", tmp_path, "--nccl", library("2.32.7"), *SWEEP]
+    trace = check_sweep(cli(*arguments, env={"NCCL_PROF_EVENTS": "all"}), tmp_path, 2, "gpu")
+    sent = "SELECT sum(bytes) FROM transfers GROUP BY is_send"
+    assert len(column(trace, sent)) == 2
+    assert len(set(column(trace, sent))) == 1
+    assert value(trace, "SELECT count(*) FROM launches") == 2 * 18 * CALLS
+    assert value(trace, "SELECT count(*) FROM proxy_states") > 0
+
+
+def bench_16_mb(folder, n_ranks):
+    benched = nccl_prof.bench(
+        folder,
+        ops=["AllReduce", "AllGather", "ReduceScatter"],
+        min_size="16MB",
+        max_size="16MB",
+        iterations=100,
+        ranks=n_ranks,
+        threads=True,
+        nccl=library("2.32.7"),
+    )
+    durations = {row.func: row.p50_ns for row in benched.summary.operations}
+    by_events = {check.func: check.event_ns for check in benched.checks}
+    print(f"{n_ranks} ranks: nccl-prof {durations}, CUDA events {by_events}")
+    return durations, by_events
+
+
+@pytest.mark.parametrize("n_ranks", [2, 4])
+def test_durations_agree_with_cuda_events(tmp_path, monkeypatch, n_ranks):
+    # CUDA events also count the 5 to 10 µs between two kernels. With all 64 channels inside one
+    # GPU, that is a tenth of a 16 MB collective; the next test covers that case.
+    monkeypatch.setenv("NCCL_MAX_CTAS", "4" if n_ranks == 2 else "2")
+    durations, by_events = bench_16_mb(tmp_path, n_ranks)
+    assert durations == pytest.approx(by_events, rel=0.05)
+
+
+@pytest.mark.parametrize("n_ranks", [2, 4])
+def test_durations_and_the_gaps_between_them_add_up_to_cuda_events(tmp_path, n_ranks):
+    _, by_events = bench_16_mb(tmp_path, n_ranks)
+    periods = rows(
+        nccl_prof.open(tmp_path),
+        """SELECT func, (max(end_ns) - min(end_ns)) / 100 FROM ops
+        WHERE seq > 0 AND rank = 0 GROUP BY func""",
+    )
+    print(f"from one end to the next: {periods}")
+    assert dict(periods) == pytest.approx(by_events, rel=0.01)
+
+
+def test_a_ddp_job_matches_pytorchs_own_record(tmp_path):
+    job = [*TORCHRUN, "--nproc-per-node", 2, DDP, "--flight-recorder", tmp_path]
+    done = cli("run", "-o", tmp_path / "trace", "--", *job, env={"TORCH_FR_BUFFER_SIZE": 2000})
+    assert done.returncode == 0, done.stderr
+    print(done.stderr)
+    trace = nccl_prof.open(tmp_path / "trace")
+    found = defaultdict(Counter)
+    for rank, *call in rows(trace, "SELECT rank, func, bytes, coalesce(root, 0) FROM ops"):
+        found[rank][tuple(call)] += 1
+    assert found == tape_facts.flight_recorder_calls(tmp_path)
+    assert set(column(trace, "SELECT timing FROM ops")) == {"gpu"}
+    assert trace.overview.notes == []
+    assert "none lost" in done.stderr
+
+
+def test_the_shift_after_an_all_to_all_is_caught_from_inside_torchrun(tmp_path):
+    inside = [*NCCL_PROF, "run", "--", sys.executable, DDP, "--all-to-all"]
+    done = execute([*TORCHRUN, "--nproc-per-node", 2, "--no-python", *inside], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (folder,) = tmp_path.iterdir()
+    trace = nccl_prof.open(folder)
+    assert done.stderr.count("2 ranks, 1 communicator") == 1
+    if not trace.overview.nccl_version.startswith(("2.27", "2.28", "2.29", "2.30")):
+        pytest.skip("PyTorch's NCCL does not have this fault")
+    assert "suspect" in note_kinds(trace)
+    after = """SELECT DISTINCT c.timing FROM channels c JOIN ops USING (op)
+        WHERE channel = 0 AND func = 'AllReduce'"""
+    assert column(trace, after) == ["suspect"]
