@@ -1,9 +1,10 @@
-"""200,000 operations a second for a minute, in real time."""
+"""The plugin in real time: 200,000 operations a second for a minute, and SIGKILL."""
 
 import json
 import os
 import subprocess
 import sys
+import time
 
 from measured import bytes_in
 
@@ -57,3 +58,31 @@ def test_nothing_is_lost_and_memory_is_flat(tmp_path, tell):
     assert job["seconds"] < SECONDS * 1.01
     assert max(memory) < 48 * MIB
     assert max(memory) - memory[4] < 2 * MIB
+
+
+KILLED_JOB = """
+import os, sys, time
+from nccl_sim._host import Plugin
+plugin = Plugin(sys.argv[1], 5)
+context = plugin.init(1, None, 1, 2, 0)
+for seq in range(10**6):
+    plugin.drive(context, 1, 8, first_seq=seq)
+    os.write(1, b"%d\\n" % time.monotonic_ns())
+    time.sleep(0.001)
+"""
+
+
+def test_a_kill_costs_less_than_the_last_100_ms(tmp_path, tell):
+    ages_ms = []
+    for trial in range(20):
+        env = {**os.environ, "NCCL_PROF_DIR": str(tmp_path / str(trial))}
+        command = [sys.executable, "-c", KILLED_JOB, nccl_prof.plugin_path()]
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as job:
+            time.sleep(0.5 + 0.007 * trial)
+            killed_ns = time.monotonic_ns()
+            job.kill()
+            made_ns = [*map(int, job.stdout), killed_ns]
+        (kept,) = nccl_prof.open(env["NCCL_PROF_DIR"]).query("SELECT count(end_ns) AS n FROM ops")
+        ages_ms.append((killed_ns - made_ns[kept["n"]]) / 1e6)
+    tell(f"the oldest operation that a kill cost was {max(ages_ms):.0f} ms old")
+    assert max(ages_ms) < 100

@@ -182,6 +182,8 @@ void EventDecoder::read_detail(size_t kind, std::string_view body, Interner& str
   if (kind == static_cast<size_t>(Detail::kCall)) {
     row[1] = shapes_[checked_shape(static_cast<uint64_t>(row[1]))];
     ++events_.first_ops;
+  } else if (kind == static_cast<size_t>(Detail::kCancel)) {
+    --events_.first_ops;
   }
   events_.details[kind].insert(events_.details[kind].end(), row.begin(), row.end());
 }
@@ -195,8 +197,7 @@ void EventDecoder::sort_ops() {
   std::vector<uint32_t> order(ops.number.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](uint32_t a, uint32_t b) { return ops.number[a] < ops.number[b]; });
-  reorder_all(order, ops.number, ops.seq, ops.count, ops.host_ns, ops.shape, ops.peer,
-              ops.position, ops.is_call_time);
+  reorder_all(order, ops.number, ops.seq, ops.count, ops.host_ns, ops.shape, ops.peer, ops.position, ops.is_call_time);
 }
 
 // A counting sort by operation, which leaves out the channels whose operation is missing.

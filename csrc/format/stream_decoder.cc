@@ -31,6 +31,8 @@ std::optional<SegmentStart> find_segment(std::string_view bytes, size_t from) {
 }
 
 void StreamDecoder::feed(std::string_view bytes) {
+  const uint64_t segments_before = n_segments_;
+  const bool was_cut_short = stream_.cut_short;
   size_t whole_until = 0;
   for (auto start = find_segment(bytes, 0); start; start = find_segment(bytes, whole_until)) {
     stream_.damaged_bytes += static_cast<int64_t>(start->offset - whole_until);
@@ -38,7 +40,9 @@ void StreamDecoder::feed(std::string_view bytes) {
   }
   // Zeros follow a reserve's segment, and a live file on NFS may show them for a while.
   const std::string_view rest = bytes.substr(whole_until);
-  if (rest.find_first_not_of('\0') == std::string_view::npos) {
+  if (n_segments_ == segments_before) {
+    stream_.cut_short = was_cut_short;  // This was an earlier copy.
+  } else if (rest.find_first_not_of('\0') == std::string_view::npos) {
     stream_.cut_short = false;
   } else if (rest[0] == kMagic[0] ? rest.size() < kMaxProcessBytes : stream_.cut_short) {
     stream_.cut_short = true;

@@ -148,8 +148,8 @@ template <int V>
   record->user_tag = event.user_tag;
   record->peer = event.peer;
   record->position = kernel.kind() == Kind::kKernel ? handle.number() - kernel.number() : 0;
-  const unsigned flags =
-      kind | (is_replay ? unsigned{format::kReplayFlag} : 0U) | (event.symmetric ? unsigned{format::kSymmetricFlag} : 0U);
+  const unsigned flags = kind | (is_replay ? unsigned{format::kReplayFlag} : 0U) |
+                         (event.symmetric ? unsigned{format::kSymmetricFlag} : 0U);
   record->shape = {func,
                    names::of(event.dtype),
                    names::of(event.algo),

@@ -82,6 +82,7 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
   const bool call_stands_alone = call_is_recorded && !call;
   const int64_t unpaired_ns = has_call ? std::max(last_call_ns_, context_->started_ns) : enqueue_ns;
   const int64_t host_ns = call ? call->call_ns : unpaired_ns;
+  latest_ns_ = std::max(latest_ns_, host_ns);
   const auto seq = static_cast<int64_t>(record.seq_or_stream);
   progress_.issued(tracked(record, number, seq, host_ns), (context_->mask & abi::kKernelCh) != 0);
   if (has_call && !call_is_recorded) {
@@ -91,6 +92,7 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
     count(outcome_of(record.handle.fate()), Unit::kOps);
     if (call_stands_alone) {
       detail(Detail::kCancel, {call_number});
+      --unsettled_[static_cast<size_t>(Unit::kOps)];  // Its call no longer counts as written.
     }
     return;
   }

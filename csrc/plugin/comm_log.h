@@ -60,6 +60,8 @@ class CommLog {
   [[nodiscard]] bool is_finished() const { return reported_close_; }
   [[nodiscard]] bool has_new_drops() const { return has_new_drops_; }
   [[nodiscard]] bool is_closed() const { return closed_ns_ != format::kUnknown; }
+  // The host time of its latest operation.
+  [[nodiscard]] int64_t latest_ns() const { return latest_ns_; }
   [[nodiscard]] uint32_t number() const { return number_; }
   [[nodiscard]] Context* context() const { return context_; }
   [[nodiscard]] int64_t op_number(Handle op) const { return unwrap(op.number(), last_op_); }
@@ -95,6 +97,7 @@ class CommLog {
   int64_t last_op_ = 0;
   int64_t last_call_ = 0;
   int64_t last_call_ns_ = 0;
+  int64_t latest_ns_ = format::kUnknown;
   Progress progress_;
 
   int64_t last_channel_time_ = 0;

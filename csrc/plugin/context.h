@@ -19,7 +19,6 @@ using DropCounts = std::array<std::atomic<int64_t>, kUnits>;
 
 // Never freed, so that a late event can always look at it.
 struct Context {
-  // NOLINTBEGIN(misc-non-private-member-variables-in-classes)
   // Set before the context is published.
   int abi = 0;
   int process = 0;
@@ -53,7 +52,6 @@ struct Context {
   std::atomic<uint64_t> anchored_end{0};
 
   DropCounts dropped{};
-  // NOLINTEND(misc-non-private-member-variables-in-classes)
 };
 
 namespace contexts {

@@ -159,7 +159,9 @@ int state(void* opaque, int state, abi::StateArguments<V>* arguments) {
   const Handle handle(opaque);
   if (abi::has_gpu_timer(V) && likely(state == abi::kKernelChStop && arguments != nullptr)) {
     const uint64_t timer = arguments->as.timer;
-    return likely(mark_familiar_channel(&Producer::ends, handle, handle.with(Kind::kChannelEnd), timer)) ? abi::kSuccess : end_other_channel(handle, timer);
+    return likely(mark_familiar_channel(&Producer::ends, handle, handle.with(Kind::kChannelEnd), timer))
+               ? abi::kSuccess
+               : end_other_channel(handle, timer);
   }
   return handle.kind() >= Kind::kTransfer ? detail_state(handle, state, arguments) : abi::kSuccess;
 }

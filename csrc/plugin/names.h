@@ -31,8 +31,7 @@ Name find_by_content(const char* text);
   // A null pointer finds an empty entry, and so kNone.
   const auto address = reinterpret_cast<uint64_t>(text);
   const uint64_t entry = constants[address % constants.size()].load(std::memory_order_acquire);
-  return likely(entry >> 8U == address) ? static_cast<Name>(entry)
-                                                                             : find_by_content(text);
+  return likely(entry >> 8U == address) ? static_cast<Name>(entry) : find_by_content(text);
 }
 
 // Null for kNone.

@@ -153,9 +153,7 @@ void Recorder::wait_for(Handle op) {
 
 void Recorder::write_full_segments() {
   for (Stream* stream : touched_) {
-    if (stream->segment_is_full()) {
-      stream->flush(drained_until_ns_);
-    }
+    stream->flush_if_full();
   }
   touched_.clear();
 }

@@ -70,12 +70,16 @@ void Stream::release_calls(int64_t now_ns) {
   }
 }
 
-bool Stream::segment_is_full() const {
+void Stream::flush_if_full() {
   size_t bytes = segment_bytes_;
+  int64_t latest_ns = begin_ns_;
   for (const auto& log : logs_) {
     bytes += log->pending_bytes();
+    latest_ns = std::max(latest_ns, log->latest_ns());
   }
-  return bytes >= segment_limit_;
+  if (bytes >= segment_limit_) {
+    flush(latest_ns);
+  }
 }
 
 int64_t Stream::unix_offset_ns() const {

@@ -25,7 +25,8 @@ class Stream {
   [[nodiscard]] bool has_open_comms() const;
   [[nodiscard]] bool has_closing_comms() const;
 
-  [[nodiscard]] bool segment_is_full() const;
+  // In the middle of a drain, the time is that of the latest operation so far.
+  void flush_if_full();
   // Stops waiting for the operations of the calls so far, so that a call that hangs is seen.
   void release_calls(int64_t now_ns);
   // Writes the records so far, and whatever else has changed.

@@ -22,7 +22,7 @@ class Calls:
     columns: Columns
     shapes: list[Shape]
     row_of_op: Array | None  # Where the context's operations went, if any row came between them.
-    n_recovered: int  # Operations whose call was lost, and counted as a loss.
+    n_recovered: int  # Lost calls whose operations are here after all, or were filtered out.
 
     def __len__(self) -> int:
         return len(self.columns["number"])
@@ -78,7 +78,8 @@ def join_calls(context: Context) -> Calls:
             :, 1
         ]
     linked = lookup(ops["number"], context.call_links[:, 0])
-    if len(linked) == 0 and len(calls["number"]) == 0:
+    cancelled = context.detail("cancel")["number"]
+    if len(linked) + len(calls["number"]) + len(cancelled) == 0:
         return Calls(columns, shapes, None, 0)
 
     order = np.argsort(calls["number"], kind="stable")
@@ -96,10 +97,11 @@ def join_calls(context: Context) -> Calls:
     columns["shape"][rows] = len(shapes) + pair_of
     shapes += [shapes[p // len(shapes)].on_stream_of(shapes[p % len(shapes)]) for p in pairs]
 
-    alone = ~np.isin(calls["number"], context.detail("cancel")["number"])
+    alone = ~np.isin(calls["number"], cancelled)
     alone[their_calls] = False
     row_of_op = _insert_calls(columns, {name: column[alone] for name, column in calls.items()})
-    return Calls(columns, shapes, row_of_op, int((found < 0).sum()))
+    n_recovered = (found < 0).sum() + (~np.isin(cancelled, calls["number"])).sum()
+    return Calls(columns, shapes, row_of_op, int(n_recovered))
 
 
 def _insert_calls(columns: Columns, calls: Columns) -> Array | None:

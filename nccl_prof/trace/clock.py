@@ -22,6 +22,8 @@ WINDOW_NS = 10e9
 # Over a shorter span, polling lag hides any drift.
 MIN_DRIFT_SPAN_NS = 1e9
 _MIN_RATE_SPAN_NS = 500_000
+# Lopsided, because a poller that falls behind makes the GPU look slow.
+_BELIEVABLE_SLOPES = (-0.1, 1.0)
 _USUAL_TICKS_NS = (1, 10, 40)
 
 
@@ -33,6 +35,7 @@ class ClockFit:
     drift: float | None  # The host's gain on the GPU, as a fraction.
     knots_ns: Array  # GPU time since gpu_zero.
     offsets_ns: Array
+    is_steady: bool = True  # False if no clock could behave so, as under a test's made-up times.
 
     def elapsed_ns(self, ticks: Array) -> Array:
         return ticks if self.tick_ns == 1 else np.rint(ticks * self.tick_ns).astype(np.int64)
@@ -87,7 +90,7 @@ def _tick_ns(ticks: Array, host_ns: Array, gpu_zero: int) -> float:
         return 1
     rate = _middle_slope(ticks, host_ns)
     usual = min(_USUAL_TICKS_NS, key=lambda tick: abs(tick - rate))
-    return usual if not 0.01 < rate < 100 or 0.7 < rate / usual < 1.4 else rate
+    return 1 if not 1.5 < rate < 100 else usual if abs(rate / usual - 1) < 0.05 else rate
 
 
 def _cut_late_anchors(x: Array, y: Array, slope: float) -> Array:
@@ -121,5 +124,6 @@ def fit_clock(host_ns: Array, timer: Array) -> ClockFit | None:
     slope = _middle_slope(x, since[order] - x)
     y = _cut_late_anchors(x, since[order] - x, slope)
     hull = _lower_hull(x, y, _best_of_each_window(x, y - slope * x))
-    drift = slope if np.ptp(x) >= MIN_DRIFT_SPAN_NS and abs(slope) < 0.5 else None
-    return ClockFit(gpu_zero, host_zero, tick_ns, drift, x[hull], y[hull])
+    is_steady = _BELIEVABLE_SLOPES[0] < slope < _BELIEVABLE_SLOPES[1]
+    drift = slope if np.ptp(x) >= MIN_DRIFT_SPAN_NS and is_steady else None
+    return ClockFit(gpu_zero, host_zero, tick_ns, drift, x[hull], y[hull], is_steady)

@@ -114,11 +114,12 @@ def time_operations(context: Context, calls: Calls, raw: Columns, fit: ClockFit 
     # One offset for all of an operation's channels keeps its durations the GPU's own.
     latest = _per_op(np.maximum, start, op, first, np.zeros(n_ops, np.int64))
     offset = clock.offset_at(latest)
-    earliest = _earliest_starts(calls) - offset if placed else np.full(n_ops, UNKNOWN // 2)
+    comparable = placed and clock.is_steady
+    earliest = _earliest_starts(calls) - offset if comparable else np.full(n_ops, UNKNOWN // 2)
     suspicion = np.where(invalid, Suspicion.INVALID, Suspicion.NONE).astype(np.uint8)
     if len(context.channels["op"]):
         columns = calls.columns
-        uncalled = ~columns["is_call_time"] & (placed and on_gpu)
+        uncalled = ~columns["is_call_time"] & (comparable and on_gpu)
         suspicion = find_suspects(
             Reports(
                 op=op,

@@ -187,7 +187,7 @@ def _find_signs(reports: Reports, lanes: list[Array], usable: Array, before_call
     previous_end = np.append(UNKNOWN, np.maximum.accumulate(last_end)[:-1])
     out_of_order = usable & (start < np.repeat(previous_end, sizes)) & ~reports.may_overlap[op]
     triggered = 2 * kernel > (reports.triggers[0] if len(reports.triggers) else _NEVER)
-    last_number = np.append(-1, reports.number[op[by_kernel[1:] - 1]])
+    last_number = np.append(0, reports.number[op[by_kernel[1:] - 1]])
     after_unseen = np.repeat(last_number + 1 < kernel[by_kernel], sizes)
     before_enqueue = finished & (end + ENQUEUE_MARGIN_NS < reports.enqueued[op])
     if reports.polled:
@@ -215,7 +215,7 @@ def _shift_onset(reports: Reports, signs: _Signs, rows: Array) -> int:
     early, comparable, kernel = signs.early[rows], signs.comparable[rows], signs.kernel[rows]
     evidence = (
         signs.strong[rows]
-        | (_persists(early, comparable) & signs.after_unseen[rows])
+        | _persists(early & signs.after_unseen[rows], comparable)
         | _persists(signs.before_enqueue[rows], signs.is_first[rows])
     )
     if not evidence.any():

@@ -1,0 +1,204 @@
+"""The plugin, called through ctypes with layouts written out apart from csrc/abi/."""
+
+import ctypes
+import re
+
+import pytest
+from programs import execute, job, rows
+
+import nccl_prof
+
+TYPES = {
+    "str": ctypes.c_char_p,
+    "ptr": ctypes.c_void_p,
+    "u8": ctypes.c_uint8,
+    "u32": ctypes.c_uint32,
+    "u64": ctypes.c_uint64,
+    "int": ctypes.c_int,
+}
+NAMED = "str commName, u64 commId, "
+BUFFERS = "ptr send, ptr recv, u64 count, int root, "
+TUNING = "u8 nChannels, u8 nWarps, str algo, str proto"
+COLL_V4 = f"u64 seq, str func, {BUFFERS}str dtype, {TUNING}, ptr group, str variant, u8 isSym, u64 userTag"
+COLL = {
+    1: f"{NAMED}u64 seq, u8 func, {BUFFERS}u8 dtype, u32 op, u64 traffic, u8 nChannels, u8 nWarps, u8 algo, u8 proto",
+    2: f"{NAMED}u64 seq, str func, {BUFFERS}str dtype, u64 traffic, {TUNING}",
+    3: f"{NAMED}u64 seq, str func, {BUFFERS}str dtype, {TUNING}",
+}
+P2P_V4 = (
+    "str func, ptr buffer, str dtype, u64 count, int peer, u8 nChannels, ptr group, u64 userTag"
+)
+P2P = {
+    1: f"{NAMED}u8 func, ptr buffer, u8 dtype, u64 count, int peer",
+    **dict.fromkeys([2, 3], f"{NAMED}str func, ptr buffer, str dtype, u64 count, int peer"),
+}
+CE_COLL = f"u64 seq, str func, {BUFFERS}str dtype, str sync, u8 intra, u32 a, u32 b, u32 c, ptr stream, u64 userTag"
+V1_NUMBERS = {b"AllGather": 2, b"Send": 6, b"ncclFloat16": 6, b"PAT": 6, b"LL128": 1}
+
+
+def struct(layout, **values):
+    fields = [(name, TYPES[kind]) for kind, name in map(str.split, layout.split(","))]
+    kind = type("Struct", (ctypes.Structure,), {"_fields_": fields})
+    numbered = {name for name, field in fields if field is ctypes.c_uint8}
+    return kind(**{k: V1_NUMBERS.get(v, v) if k in numbered else v for k, v in values.items()})
+
+
+class Host:
+    def __init__(self, path, abi):
+        self.abi = abi
+        table = (ctypes.c_void_p * 6).in_dll(ctypes.CDLL(path), f"ncclProfiler_v{abi}")
+        self.functions = dict(
+            zip(["init", "start", "stop", "state", "finalize"], table[1:], strict=True)
+        )
+        self.context, self.mask = ctypes.c_void_p(), ctypes.c_int()
+        context, mask, comm_id = (
+            ctypes.byref(self.context),
+            ctypes.byref(self.mask),
+            ctypes.c_uint64(2**63 + 5),
+        )
+        config = struct("u32 cpuClock, u32 gpuClockSync", cpuClock=9, gpuClockSync=9)
+        head = [context, mask, b"dp", comm_id] if abi == 4 else [context, comm_id, mask, b"dp"]
+        self.call(
+            "init", *([context, mask] if abi < 4 else [*head, 2, 4, 3, None, ctypes.byref(config)])
+        )
+        assert self.context.value
+        assert abi < 8 or (config.cpuClock, config.gpuClockSync) == (0, 0)
+
+    def call(self, name, *arguments):
+        function = ctypes.cast(self.functions[name], ctypes.CFUNCTYPE(ctypes.c_int))
+        function.argtypes = None
+        assert function(*arguments) == 0
+
+    def start(self, bit, layout, parent=None, **values):
+        head = f"{'u8' if self.abi < 5 else 'u64'} type, ptr parent, int rank, int padding"
+        head += ", u64 tsCpu, u64 tsUncertainty" * (self.abi == 8)
+        values |= {"type": 1 << bit, "parent": parent and parent.value, "rank": 3}
+        handle = ctypes.c_void_p()
+        self.call(
+            "start",
+            self.context,
+            ctypes.byref(handle),
+            ctypes.byref(struct(f"{head}, {layout}", **values)),
+        )
+        assert handle.value
+        return handle
+
+    def state(self, handle, state, value):
+        arguments = struct("u64 a, u64 b, " * (self.abi == 8) + "u64 value, int steps", value=value)
+        self.call("state", handle, state, ctypes.byref(arguments))
+
+    def stop(self, handle):
+        self.call("stop", handle, None)
+
+
+def make_every_event(path, abi):
+    host, timer = Host(path, abi), 1_800_000_000 * 10**9
+    shared = {"commName": b"dp", "commId": 2**63 + 5, "dtype": b"ncclFloat16", "userTag": 2**64 - 2}
+    tuning = {"nChannels": 1, "algo": b"PAT", "proto": b"LL128", "variant": b"LL_MC"}
+    op = host.start(
+        1, COLL.get(abi, COLL_V4), func=b"AllGather", seq=41, count=100, **shared, **tuning
+    )
+    host.start(2, P2P.get(abi, P2P_V4), func=b"Send", count=7, peer=2, **shared)
+    if abi >= 3:
+        channel = host.start(6, "u8 channel, u64 pTimer", op, channel=9, pTimer=timer)
+        if abi >= 7:
+            layout = "u8 channel, u8 phase, str name, u64 pTimer"
+            phase = host.start(15, layout, channel, channel=9, phase=2, name=b"sync", pTimer=timer)
+            host.state(phase, 31, timer + 64)
+        host.state(channel, 22, timer + 4096)
+        host.stop(channel)
+    layout = "int pid, u8 channel, int peer, int nSteps, int chunkSize, int isSend"
+    proxy = host.start(
+        3, layout, op, pid=ctypes.CDLL(None).getpid(), channel=9, peer=1, nSteps=1, isSend=1
+    )
+    step = host.start(4, "int step", proxy)
+    host.state(step, 9, 512)
+    if abi >= 3:
+        infiniband = "u64 type, int device, u64 wrId, int opcode, int qp, u64 length"
+        socket = "u64 type, int fd, int op, u64 length"
+        for network, data in [
+            (0x10001, struct(infiniband, type=1, device=6, opcode=1, qp=77, length=200)),
+            (0x10001, struct(infiniband, type=1, device=6, opcode=1, qp=77, length=300)),
+            (0x20001, struct(socket, type=1, fd=12, op=0, length=12)),
+        ]:
+            host.stop(
+                host.start(7, "u64 id, ptr data", step, id=network, data=ctypes.addressof(data))
+            )
+    host.stop(step)
+    host.stop(proxy)
+    if abi >= 6:
+        host.start(12, CE_COLL, func=b"AlltoAll", count=10, **shared)
+    host.call("finalize", host.context)
+    return host.mask.value
+
+
+@pytest.mark.parametrize("abi", range(1, 9))
+def test_each_version_is_read_right(tmp_path, abi):
+    done = job(f"import test_abi; print(test_abi.make_every_event(PLUGIN, {abi}))", tmp_path)
+    # Coll and P2p; then ProxyOp or KernelCh; the API events from v5; CeColl from v6.
+    assert int(done.stdout) == 0b110 | (8 if abi < 3 else 64) | 0x600 * (abi >= 5) | 0x1000 * (
+        abi >= 6
+    )
+    trace = nccl_prof.open(tmp_path)
+    tag, variant = (2**64 - 2, "LL_MC") if abi >= 7 else (None, None)
+    assert (
+        rows(
+            trace,
+            "SELECT rank, func, seq, peer, bytes, algo, proto, variant, user_tag FROM ops ORDER BY op",
+        )
+        == [
+            (3, "AllGather", 41, None, 800, "PAT", "LL128", variant, tag),
+            (3, "Send", 0, 2, 14, None, None, None, tag),
+            (3, "AlltoAll", 0, None, 80, None, None, None, tag),
+        ][: 2 + (abi >= 6)]
+    )
+    assert rows(trace, "SELECT name, n_ranks, nccl_id FROM comms") == [
+        ("dp", 4, "0x8000000000000005")
+    ]
+    assert rows(trace, "SELECT op, channel, timing FROM channels") == [
+        (0, 9, "gpu" if abi >= 4 else "host")
+    ]
+    assert rows(trace, "SELECT op, channel, peer, is_send FROM transfers") == [(0, 9, 1, True)]
+    assert rows(trace, "SELECT network, device, endpoint, requests, bytes FROM net_requests") == [
+        ("infiniband", 6, 77, 2, 500),
+        ("socket", None, 12, 1, 12),
+    ] * (abi >= 3)
+    assert rows(trace, "SELECT channel, phase, name, duration_ns FROM phases") == [
+        (9, 2, "sync", 64)
+    ] * (abi >= 7)
+    if abi >= 4:
+        assert rows(
+            trace, "SELECT o.duration_ns, t.bytes FROM ops o JOIN transfers t USING (op)"
+        ) == [(4096, 512)]
+    if abi >= 6:
+        assert rows(trace, "SELECT timing, state FROM ops WHERE is_copy_engine") == [
+            ("none", "unknown")
+        ]
+
+
+def test_a_buffer_reused_for_other_text_is_read_again(tmp_path):
+    job(
+        """
+        import ctypes, test_abi
+        host, text = test_abi.Host(PLUGIN, 5), ctypes.create_string_buffer(32)
+        for func in (b"AllReduce", b"AllGather", b"AllReduce"):
+            text.value = func
+            host.start(1, test_abi.COLL_V4, func=ctypes.cast(text, ctypes.c_char_p))
+        """,
+        tmp_path,
+    )
+    funcs = rows(nccl_prof.open(tmp_path), "SELECT func FROM ops ORDER BY op")
+    assert funcs == [("AllReduce",), ("AllGather",), ("AllReduce",)]
+
+
+def test_the_plugin_needs_only_libc_and_exports_only_its_entry_points():
+    dynamic = execute(["readelf", "-d", nccl_prof.plugin_path()]).stdout
+    needed = re.findall(r"NEEDED.*\[(.*)\]", dynamic)
+    assert "libc.so.6" in needed
+    assert all(re.match(r"(libc|libpthread|libdl)\.so|ld-linux", name) for name in needed)
+    assert "NODELETE" in dynamic
+    exported = execute(["nm", "-D", "--defined-only", "--format=posix", nccl_prof.plugin_path()])
+    assert {line.split()[0] for line in exported.stdout.splitlines()} == {
+        "ncclProfStandIn",
+        *(f"ncclProfiler_v{abi}" for abi in range(1, 9)),
+    }

@@ -1,0 +1,101 @@
+"""The C++ under sanitizers, and for another processor."""
+
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from programs import ROOT, column, execute, synthetic
+
+import nccl_prof
+
+pytestmark = pytest.mark.slow
+
+TOOLS = Path(sys.executable).parent
+PLUGIN = "libnccl-profiler-prof.so"
+
+
+def build(folder, *options, targets=("all",)):
+    ninja = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={TOOLS / 'ninja'}"]
+    common = ["-DNCCL_PROF_TEST_PROGRAMS=ON", "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"]
+    for step in (
+        ["-S", ROOT, "-B", folder, *ninja, *common, *options],
+        ["--build", folder, "--target", *targets],
+    ):
+        done = execute([TOOLS / "cmake", *step], timeout=900)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    return build(
+        tmp_path_factory.mktemp("asan"),
+        "-DNCCL_PROF_SANITIZE=address,undefined,float-cast-overflow",
+    )
+
+
+@pytest.fixture(scope="module")
+def thread(tmp_path_factory):
+    targets = ("nccl-profiler-prof", "stress_plugin")
+    return build(tmp_path_factory.mktemp("tsan"), "-DNCCL_PROF_SANITIZE=thread", targets=targets)
+
+
+def stress(runner, folder, trace, abi, settings=None):
+    command = [*runner, folder / "stress_plugin", folder / PLUGIN, abi, abi, 60_000]
+    # What the plugin keeps until exit, it keeps on purpose.
+    env = {
+        "NCCL_PROF_DIR": trace,
+        "NCCL_PROF_FLUSH_MS": 2,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        **(settings or {}),
+    }
+    done = execute(command, env=env)
+    assert done.returncode == 0, done.stderr
+    assert "recording has stopped" not in done.stderr
+    opened = nccl_prof.open(trace)
+    assert opened.overview.n_ops > 100
+    assert sum(row.calls for row in opened.report().operations) == opened.overview.n_ops
+    assert opened.channels().channels
+    assert column(opened, "SELECT damaged_bytes + gaps FROM processes") == [0]
+
+
+@pytest.mark.parametrize("abi", range(1, 9))
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_random_calls_from_several_threads_are_clean(request, tmp_path, sanitizer, abi):
+    tight = {
+        "NCCL_PROF_BUFFER": "256KiB",
+        "NCCL_PROF_MAX_DISK": "512KiB",
+        "NCCL_PROF_SAMPLE": 2,
+        "NCCL_PROF_MIN_BYTES": 64,
+    }
+    # Older sanitizers cannot cope with how widely newer kernels scatter addresses.
+    runner = ["setarch", platform.machine(), "-R"]
+    stress(runner, request.getfixturevalue(sanitizer), tmp_path, abi, tight if abi % 2 else None)
+
+
+def test_the_decoder_is_clean_on_mutated_files(address, tmp_path):
+    several_segments = synthetic(tmp_path, 600, max_disk="64KiB")
+    joined = tmp_path / "joined"
+    joined.write_bytes(
+        b"".join(path.read_bytes() for path in sorted(several_segments.glob("*.ncclprof")))
+    )
+    files = [joined, *(ROOT / "tests" / "samples" / "format-1").iterdir()]
+    done = execute(
+        ["setarch", platform.machine(), "-R", address / "fuzz_decoder", 1, 10_000, *files],
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 1_000_000, "the mutations never got past the checksums"
+
+
+def test_the_plugin_cross_compiles_for_aarch64_and_runs(tmp_path):
+    if not shutil.which("aarch64-linux-gnu-g++") or not shutil.which("qemu-aarch64"):
+        pytest.skip("needs aarch64-linux-gnu-g++ and qemu-aarch64")
+    options = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"]
+    folder = build(tmp_path / "build", *options, targets=("nccl-profiler-prof", "stress_plugin"))
+    header = execute(["readelf", "-hd", folder / PLUGIN]).stdout
+    assert "AArch64" in header
+    assert "libstdc++" not in header
+    stress(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"], folder, tmp_path / "trace", 8)

@@ -1,0 +1,175 @@
+"""`run`, with a small program in place of a training job."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from programs import NCCL_PROF, cli, execute, job_command, rows
+
+import nccl_prof
+from nccl_prof.jobs.launchers import find_seat, forward
+
+RANK = job_command("""
+    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
+    rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
+    plugin = Plugin(os.environ["NCCL_PROFILER_PLUGIN"], 5)
+    context = plugin.init(9, None, 1, 1 if rank is None else 2, rank or 0)
+    plugin.drive(context, 10, 2)
+    time.sleep(0.5 * (rank is not None))
+    print("the job's own output")
+    """)
+MPICH = Path(sys.executable).with_name("mpiexec")
+OPEN_MPI = [shutil.which("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe"]
+needs_open_mpi = pytest.mark.skipif(not OPEN_MPI[0], reason="Open MPI is not installed")
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_the_jobs_stdout_is_its_own_and_the_summary_follows(tmp_path):
+    done = cli("run", "--", *RANK, cwd=tmp_path)
+    (folder,) = tmp_path.iterdir()
+    assert (done.returncode, done.stdout) == (0, "the job's own output\n")
+    assert "1 rank, 1 communicator, 10 operations" in done.stderr
+    assert f"nccl-prof channels {folder.name}" in done.stderr
+
+
+def test_the_summary_is_of_this_run_and_not_an_earlier_one(tmp_path):
+    nccl_prof.run(RANK, tmp_path)
+    finished = json.loads(cli("run", "-o", tmp_path, "--format", "json", *RANK).stderr)
+    assert finished["summary"]["overview"]["n_ops"] == 10
+    assert "nothing was recorded" in nccl_prof.run(["true"], tmp_path).problem
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (["sh", "-c", "exit 7"], 7),
+        (["sh", "-c", "kill -9 $$"], 137),
+        (["no-such-program"], 127),
+        (["/"], 126),
+    ],
+)
+def test_the_exit_status_is_the_commands(tmp_path, command, status):
+    assert cli("run", "--", *command, cwd=tmp_path).returncode == status
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_arguments_stdin_and_descriptors_reach_the_job_untouched(tmp_path):
+    reader, writer = os.pipe()
+    script = f'cat; printf "%s|" "$@"; echo through >&{writer}'
+    command = ["bash", "-c", script, "-", "-o", "--help", "a b", "$HOME"]
+    done = cli("run", *command, input="in|", pass_fds=[writer], cwd=tmp_path)
+    assert done.stdout == "in|-o|--help|a b|$HOME|"
+    assert os.read(reader, 99) == b"through\n"
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_a_signal_is_passed_on(tmp_path, sent):
+    job = job_command(
+        f"signal.signal({sent}, lambda n, _: sys.exit(n)); print(flush=True); time.sleep(60)"
+    )
+    with subprocess.Popen(
+        [*NCCL_PROF, "run", *job], stdout=subprocess.PIPE, cwd=tmp_path
+    ) as running:
+        running.stdout.readline()
+        running.send_signal(sent)
+    assert running.returncode == sent
+
+
+def test_another_profiler_plugin_is_warned_of(tmp_path):
+    done = cli("run", *RANK, cwd=tmp_path, env={"NCCL_PROFILER_PLUGIN": "/opt/libinspector.so"})
+    assert "NCCL_PROFILER_PLUGIN was /opt/libinspector.so" in done.stderr
+    assert "10 operations" in done.stderr
+
+
+def test_an_old_nccl_is_named_as_the_reason_for_an_empty_trace(tmp_path):
+    (tmp_path / "libnccl.so.2").write_bytes(b"NCCL version 2.21.5+cuda12.4\0")
+    job = job_command(
+        "import mmap; f = open('libnccl.so.2', 'r+b'); m = mmap.mmap(f.fileno(), 0); time.sleep(1)"
+    )
+    done = cli("run", "sh", "-c", '"$@"; true', "-", *job, cwd=tmp_path)
+    assert "NCCL 2.21.5 was loaded, and profiler plugins need 2.23 or later" in words(done.stderr)
+
+
+def test_an_unwritable_folder_does_not_stop_the_job():
+    done = cli("run", "-o", "/dev/null/trace", *RANK)
+    assert (done.returncode, done.stdout) == (0, "the job's own output\n")
+    assert "nothing was recorded: cannot write to /dev/null/trace" in words(done.stderr)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize(
+    "launcher", [[MPICH], pytest.param(OPEN_MPI, marks=needs_open_mpi)], ids=["mpich", "openmpi"]
+)
+def test_ranks_share_one_folder_and_one_summary(tmp_path, launcher, inside):
+    launch, profile = [*launcher, "-n", 2], [*NCCL_PROF, "run", "--"]
+    done = execute([*(launch + profile if inside else profile + launch), *RANK], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (folder,) = tmp_path.iterdir()
+    assert rows(nccl_prof.open(folder), "SELECT launcher_rank FROM workers") == [(0,), (1,)]
+    assert done.stderr.count("2 ranks, 1 communicator, 20 operations") == 1
+
+
+@needs_open_mpi
+@pytest.mark.parametrize("flags", [[], ["-x", "HOME"], ["--mca", "mca_base_env_list", "HOME"]])
+def test_open_mpi_forwards_the_settings_to_other_hosts(tmp_path, flags):
+    # Like ssh, this starts Open MPI's daemon with none of our variables; but it does so here.
+    agent = tmp_path / "agent"
+    agent.write_text('#!/bin/sh\nshift\nexec env -i PATH=/usr/bin:/bin sh -c "$*"\n')
+    agent.chmod(0o755)
+    elsewhere = [
+        "--mca",
+        "plm_rsh_agent",
+        agent,
+        "--mca",
+        "oob_tcp_if_include",
+        "lo",
+        "--host",
+        "127.0.0.2:2",
+    ]
+    show = ["-n", 1, "sh", "-c", "echo $NCCL_PROF_SAMPLE $NCCL_PROFILER_PLUGIN"]
+    command = [*OPEN_MPI, *elsewhere, *flags, *show, ":", *show]
+    env = {"NCCL_PROF_SAMPLE": 4}
+    assert execute(command, env=env).stdout.split() == []
+    done = cli("run", "timeout", 60, *command, env=env, cwd=tmp_path)
+    assert done.stdout.split() == ["4", str(nccl_prof.plugin_path())] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("srun -n 2 app", "srun -n 2 app"),
+        ("srun --export=ALL,A=1 app", "srun --export=ALL,A=1 app"),
+        ("srun --export=NONE app", "srun --export=X,Y app"),
+        ("srun --export PATH app", "srun --export PATH,X,Y app"),
+    ],
+)
+def test_srun_is_told_only_if_it_would_hold_variables_back(given, expected):
+    environment = {"SLURM_EXPORT_ENV": "NONE"}
+    assert forward(given.split(), environment, ["Y", "X"]) == expected.split()
+    assert environment == {"SLURM_EXPORT_ENV": "X,Y"}
+
+
+@pytest.mark.parametrize(
+    ("shared", "variable", "job"),
+    [
+        ({"SLURM_JOB_ID": "48213", "SLURM_STEP_ID": "2"}, "SLURM_PROCID", "48213.2"),
+        ({"TORCHELASTIC_RUN_ID": "../a b"}, "RANK", ".._a_b"),
+        (
+            {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "h", "MASTER_PORT": "29500"},
+            "RANK",
+            "h-29500",
+        ),
+        ({}, "PMI_RANK", None),
+    ],
+)
+def test_ranks_inside_a_launcher_agree_on_the_job(shared, variable, job):
+    seats = [find_seat({**shared, variable: str(rank)}) for rank in range(2)]
+    assert [(seat.rank, seat.job) for seat in seats] == [(0, job), (1, job)]
