@@ -7,10 +7,10 @@ import itertools
 import time
 
 import pytest
-from peers import inspector_settings, load_cuda_stand_ins
 
 import nccl_prof
 from nccl_sim._host import Plugin
+from peers import inspector_settings, load_cuda_stand_ins
 
 ABI = 5
 CHANNELS = (1, 8, 32)

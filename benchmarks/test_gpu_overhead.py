@@ -10,9 +10,9 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from peers import HERE, inspector_settings
 
 import nccl_prof
+from peers import HERE, inspector_settings
 
 pytestmark = pytest.mark.gpu
 

@@ -2,9 +2,9 @@ import functools
 import os
 
 import pytest
-from programs import TAPES
 
 import nccl_prof
+from programs import TAPES
 
 LAUNCHER_PREFIXES = ("NCCL_PROF", "OMPI_COMM", "PMI", "SLURM_", "TORCHELASTIC", "RANK", "MASTER_")
 

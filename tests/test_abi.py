@@ -4,9 +4,9 @@ import ctypes
 import re
 
 import pytest
-from programs import execute, job, rows
 
 import nccl_prof
+from programs import execute, job, rows
 
 TYPES = {
     "str": ctypes.c_char_p,
@@ -19,9 +19,13 @@ TYPES = {
 NAMED = "str commName, u64 commId, "
 BUFFERS = "ptr send, ptr recv, u64 count, int root, "
 TUNING = "u8 nChannels, u8 nWarps, str algo, str proto"
-COLL_V4 = f"u64 seq, str func, {BUFFERS}str dtype, {TUNING}, ptr group, str variant, u8 isSym, u64 userTag"
+COLL_V4 = (
+    f"u64 seq, str func, {BUFFERS}str dtype, {TUNING}, ptr group, str variant, u8 isSym, "
+    "u64 userTag"
+)
 COLL = {
-    1: f"{NAMED}u64 seq, u8 func, {BUFFERS}u8 dtype, u32 op, u64 traffic, u8 nChannels, u8 nWarps, u8 algo, u8 proto",
+    1: f"{NAMED}u64 seq, u8 func, {BUFFERS}u8 dtype, u32 op, u64 traffic, "
+    "u8 nChannels, u8 nWarps, u8 algo, u8 proto",
     2: f"{NAMED}u64 seq, str func, {BUFFERS}str dtype, u64 traffic, {TUNING}",
     3: f"{NAMED}u64 seq, str func, {BUFFERS}str dtype, {TUNING}",
 }
@@ -32,7 +36,10 @@ P2P = {
     1: f"{NAMED}u8 func, ptr buffer, u8 dtype, u64 count, int peer",
     **dict.fromkeys([2, 3], f"{NAMED}str func, ptr buffer, str dtype, u64 count, int peer"),
 }
-CE_COLL = f"u64 seq, str func, {BUFFERS}str dtype, str sync, u8 intra, u32 a, u32 b, u32 c, ptr stream, u64 userTag"
+CE_COLL = (
+    f"u64 seq, str func, {BUFFERS}str dtype, str sync, u8 intra, u32 a, u32 b, u32 c, "
+    "ptr stream, u64 userTag"
+)
 V1_NUMBERS = {b"AllGather": 2, b"Send": 6, b"ncclFloat16": 6, b"PAT": 6, b"LL128": 1}
 
 
@@ -144,7 +151,8 @@ def test_each_version_is_read_right(tmp_path, abi):
     assert (
         rows(
             trace,
-            "SELECT rank, func, seq, peer, bytes, algo, proto, variant, user_tag FROM ops ORDER BY op",
+            "SELECT rank, func, seq, peer, bytes, algo, proto, variant, "
+            "user_tag FROM ops ORDER BY op",
         )
         == [
             (3, "AllGather", 41, None, 800, "PAT", "LL128", variant, tag),

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from programs import column, rows
-from scripted import GPU_EPOCH_NS, Script, play
 
 from nccl_prof.trace.clock import fit_clock
+from programs import column, rows
+from scripted import GPU_EPOCH_NS, Script, play
 
 
 def placed(fit, timer):

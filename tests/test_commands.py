@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import ROOT, TAPES, cli, column, execute
 
 import nccl_prof
 from nccl_prof.jobs import sweep
+from programs import ROOT, TAPES, cli, column, execute
 
 STALE = "2.28.9-v5-stale-2procs"
 (ONE_FILE, _) = sorted((TAPES / STALE).glob("*.gz"))

@@ -3,10 +3,10 @@
 from collections import Counter
 
 import pytest
-import tape_facts
-from programs import TAPES, column, job, note_kinds, rows, synthetic, value
 
 import nccl_prof
+import tape_facts
+from programs import TAPES, column, job, note_kinds, rows, synthetic, value
 
 MIXED = ["2.25.1-v2-mixed-2procs", "2.28.9-v5-mixed-4procs", "2.30.7-v6-mixed-2threads"]
 

@@ -7,13 +7,13 @@ import struct
 import zlib
 
 import pytest
-import tape_facts
-from programs import ROOT, TAPES, cli, column, job, note_kinds, rows, synthetic, value
-from scripted import Script, play
 
 import nccl_prof
+import tape_facts
 from nccl_prof import _format
 from nccl_prof.jobs import run
+from programs import ROOT, TAPES, cli, column, job, note_kinds, rows, synthetic, value
+from scripted import Script, play
 
 MARKER = b"\x89NCCLPRF\x01\x00\xfe\xff"
 N_OPS = 30_000

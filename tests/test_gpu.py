@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
-import tape_facts
-from programs import NCCL_PROF, ROOT, cli, column, execute, note_kinds, rows, value
 
 import nccl_prof
+import tape_facts
+from programs import NCCL_PROF, ROOT, cli, column, execute, note_kinds, rows, value
 
 pytestmark = pytest.mark.gpu
 

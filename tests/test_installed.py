@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+
 from programs import ROOT, TAPES, execute
 
 pytestmark = pytest.mark.slow

@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+
+import nccl_prof
 import tape_facts
 from programs import TAPE_NAMES, cli, synthetic
 from scripted import Script, play
-
-import nccl_prof
 
 LATE = "2.32.7-v7-late-gpu-4threads"
 SPLIT = "2.28.9-v5-late-split-4procs"

@@ -1,10 +1,10 @@
 """What real releases do to a plugin, beyond what the tapes hold."""
 
 import pytest
-from programs import column, job, note_kinds, rows, value
-from scripted import Script, play
 
 import nccl_prof
+from programs import column, job, note_kinds, rows, value
+from scripted import Script, play
 
 US = 1000
 
@@ -32,7 +32,8 @@ def test_a_foreign_parent_that_equals_a_local_one_is_not_followed(tmp_path):
                 setattr(made, name, value)
             return made
 
-        # Both processes number their first operation alike. The child carries the parent's transfer.
+        # Both processes number their first operation alike. The child carries the parent's
+        # transfer.
         owner = os.getpid()
         rank = int(os.fork() == 0)
         plugin = Plugin(PLUGIN, 5)
@@ -112,7 +113,8 @@ def test_a_call_written_before_its_operation_is_joined_to_it(tmp_path):
         plugin = Plugin(PLUGIN, 5)
         context = plugin.init(1, None, 1, 2, 0)
         call = Event()
-        call.type, call.func, call.dtype, call.stream = EVENT_TYPES["P2pApi"], "Send", "ncclInt8", 99
+        call.type = EVENT_TYPES["P2pApi"]
+        call.func, call.dtype, call.stream = "Send", "ncclInt8", 99
         calls = []
         for call.count in range(100):
             calls.append(plugin.start(context, call))

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import ROOT, column, execute, synthetic
 
 import nccl_prof
+from programs import ROOT, column, execute, synthetic
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,8 @@ def stress(runner, folder, trace, abi, settings=None):
     opened = nccl_prof.open(trace)
     assert opened.overview.n_ops > 100
     assert sum(row.calls for row in opened.report().operations) == opened.overview.n_ops
-    assert opened.channels().channels
+    n_channels = sum(row.calls for row in opened.channels().channels)
+    assert [n_channels] == column(opened, "SELECT count(*) FROM channels")
     assert column(opened, "SELECT damaged_bytes + gaps FROM processes") == [0]
 
 

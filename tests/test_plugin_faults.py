@@ -4,9 +4,9 @@ import signal
 import subprocess
 
 import pytest
-from programs import column, execute, job, job_command, note_kinds, rows, value
 
 import nccl_prof
+from programs import column, execute, job, job_command, note_kinds, rows, value
 
 OPEN = "plugin = Plugin(PLUGIN, 5); context = plugin.init(1, None, 1, 1, 0)\n"
 
@@ -161,7 +161,10 @@ def test_a_warning_to_a_closed_pipe_does_not_kill_the_job(tmp_path):
     ("abi", "events", "channels"), [(5, "", False), (5, "channels", True), (7, "", True)]
 )
 def test_a_small_dev_shm_turns_kernel_channels_off(tmp_path, abi, events, channels):
-    source = f"plugin = Plugin(PLUGIN, {abi}); [plugin.init(i, None, 1, 2, 0) for i in (1, 2)]; print(plugin.mask)"
+    source = (
+        f"plugin = Plugin(PLUGIN, {abi}); [plugin.init(i, None, 1, 2, 0) for i in (1, 2)]; "
+        "print(plugin.mask)"
+    )
     setup = "mount -t tmpfs -o size=64m none /dev/shm"
     done, trace = in_own_mounts(setup, source, tmp_path, {"NCCL_PROF_EVENTS": events})
     assert int(done.stdout) & (64 | 8) == (64 if channels else 8)

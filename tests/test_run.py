@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import NCCL_PROF, cli, execute, job_command, rows
 
 import nccl_prof
 from nccl_prof.jobs.launchers import find_seat, forward
+from programs import NCCL_PROF, cli, execute, job_command, rows
 
 RANK = job_command("""
     names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 import pytest
+
 import tape_facts
 from programs import TAPE_NAMES, column, note_kinds, rows, value
 
@@ -15,7 +16,8 @@ def test_ops_are_exactly_the_calls_that_the_job_made(replay, name):
     found = defaultdict(Counter)
     for rank, *call in rows(
         replay(name),
-        "SELECT world_rank, func, bytes, coalesce(peer, root, 0) FROM ops JOIN workers USING (worker)",
+        "SELECT world_rank, func, bytes, coalesce(peer, root, "
+        "0) FROM ops JOIN workers USING (worker)",
     ):
         found[rank][tuple(call)] += 1
     assert found == tape_facts.true_calls(name)
@@ -42,7 +44,8 @@ def test_an_operation_spans_its_trusted_channels(replay, name):
         replay(name),
         """SELECT any_value(o.start_ns) - min(c.start_ns), any_value(o.end_ns) - max(c.end_ns),
             any_value(o.duration_ns) - (max(c.end_ns) - min(c.start_ns))
-        FROM ops o JOIN channels c USING (op) WHERE o.timing = 'gpu' AND c.timing = 'gpu' GROUP BY op""",
+        FROM ops o JOIN channels c USING (op) WHERE o.timing = 'gpu' AND c.timing = 'gpu' GROUP
+            BY op""",
     )
     assert set(spans) == {(0, 0, 0)}
 
@@ -131,7 +134,8 @@ def test_a_job_that_ended_has_nothing_unfinished(replay, name):
 def test_broadcasts_that_raise_only_an_api_event_are_listed_untimed(replay):
     found = rows(
         replay("2.30.7-v6-mixed-2threads"),
-        "SELECT seq, timing, state, duration_ns FROM ops WHERE func = 'Broadcast' AND rank = 0 ORDER BY op",
+        "SELECT seq, timing, state, duration_ns FROM ops WHERE func = 'Broadcast' AND "
+        "rank = 0 ORDER BY op",
     )
     assert found == [(seq, "none", "unknown", None) for seq in range(6)]
 

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+
 from programs import column, rows
 from scripted import Script, play
 

@@ -11,7 +11,7 @@ constexpr int kNewest = 8;
 constexpr int kSuccess = 0;
 
 // Each type is also its bit in the activation mask.
-enum Type : uint32_t {
+enum Type : uint32_t {  // NOLINT(performance-enum-size): as wide as the mask.
   kGroup = 1U << 0U,
   kColl = 1U << 1U,
   kP2p = 1U << 2U,

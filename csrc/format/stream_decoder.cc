@@ -15,7 +15,7 @@ constexpr size_t kMaxProcessBytes = 64U << 10U;
 std::optional<SegmentStart> find_segment(std::string_view bytes, size_t from) {
   for (size_t at = from; (at = bytes.find(kMagic, at)) != std::string_view::npos; ++at) {
     const std::optional<uint16_t> version = read_marker(bytes.substr(at));
-    if (version > kVersion) {
+    if (version && *version > kVersion) {
       throw NewerFormat(*version);
     }
     const std::optional<Block> first = version ? BlockReader(bytes.substr(at, kMaxProcessBytes)).next() : std::nullopt;

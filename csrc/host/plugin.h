@@ -25,7 +25,7 @@ class Plugin {
 
   // Calls `use` with the abi::Caller of this plugin's version.
   template <class Use>
-  decltype(auto) with_caller(Use use) const {
+  decltype(auto) with_caller(Use use) const {  // NOLINT(modernize-use-nodiscard): it may be void.
     return std::visit(use, caller_);
   }
 

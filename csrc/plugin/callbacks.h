@@ -15,7 +15,7 @@
 namespace ncclprof::plugin {
 
 // A null handle would silence an event's children, so every start gets one.
-inline const Handle kIgnored{Kind::kIgnored, 0};
+constexpr Handle kIgnored{Kind::kIgnored, 0};
 
 // Reading the clock costs as much as the rest of a callback, so channels do it only now and then:
 // after a long stretch of the GPU's timer, and for some ends after a short one.

@@ -188,6 +188,7 @@ int flush(int process, bool exited) try {
 
 }  // namespace
 
+// NOLINTBEGIN(readability-non-const-parameter): the mask is stored atomically.
 void open_context(int version, const abi::Membership& membership, const void* caller, void** context,
                   int* mask) noexcept {
   const std::scoped_lock hold(state.lock);
@@ -207,6 +208,8 @@ void open_context(int version, const abi::Membership& membership, const void* ca
     __atomic_store_n(mask, static_cast<int>(opened.second), __ATOMIC_RELAXED);
   }
 }
+
+// NOLINTEND(readability-non-const-parameter)
 
 void close_context(Handle handle) noexcept {
   Context* context = handle.kind() == Kind::kContext ? contexts::find(handle) : nullptr;

@@ -1,4 +1,4 @@
-"""Latency and bandwidth by communicator, operation and size; and by rank and channel within them."""
+"""Latency and bandwidth by communicator, operation and size; and by rank and channel."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +110,8 @@ def _describe_groups(database: Database, only: Condition) -> dict[int, _Group]:
     rows = database.execute(
         f"""
         SELECT size_group, name, n_ranks, func, min(least), max(most), sum(total) / sum(n),
-            string_agg(DISTINCT algo, '+' ORDER BY algo), string_agg(DISTINCT proto, '+' ORDER BY proto)
+            string_agg(DISTINCT algo, '+' ORDER BY algo), string_agg(DISTINCT proto,
+                '+' ORDER BY proto)
         FROM (
             SELECT size_group, comm, func, algo, proto, count(*) AS n,
                 min(bytes) AS least, max(bytes) AS most, sum(bytes) AS total
@@ -170,7 +171,8 @@ def operation_latency(database: Database, only: Condition) -> list[Latency]:
         f"""
         SELECT size_group, {_STATISTICS} FROM (
             SELECT size_group, duration_ns AS took_ns,
-                CASE WHEN start_ns IS NOT NULL THEN greatest(start_ns - call_ns, 0) END AS queued_ns,
+                CASE WHEN start_ns IS NOT NULL THEN greatest(start_ns - call_ns,
+                    0) END AS queued_ns,
                 CASE WHEN duration_ns IS NOT NULL THEN timing = 'host' END AS on_host
             FROM {_chosen(only)}
         ) GROUP BY size_group ORDER BY size_group""",
@@ -203,7 +205,8 @@ def channel_latency(
             f"""
             SELECT size_group, {worker} AS who, channel, count_if(is_suspect), median(skew_ns),
                 avg(is_last::INT),
-                median(took_ns) / nullif(median(median(took_ns)) OVER (PARTITION BY size_group), 0) - 1,
+                median(took_ns) / nullif(median(median(took_ns)) OVER (PARTITION BY size_group),
+                    0) - 1,
                 {_STATISTICS}
             FROM {reports} GROUP BY size_group, who, channel
             ORDER BY size_group, median(took_ns) DESC NULLS LAST, who, channel""",

@@ -48,7 +48,8 @@ def overview(database: Database) -> Overview:
             (SELECT count(*) FROM comms),
             (SELECT count(*) FROM ops),
             (SELECT coalesce(sum(count), 0) FROM losses WHERE reason IN ({reasons})),
-            max(last_seen_ns), min(source), string_agg(DISTINCT nccl_version, ', ' ORDER BY nccl_version)
+            max(last_seen_ns), min(source), string_agg(DISTINCT nccl_version, ',
+                ' ORDER BY nccl_version)
         FROM processes""").fetchall()
     checks = (_runs, _coverage, _missing_ranks, _losses, _damage, _endings, _suspects, _untimed)
     return Overview(*totals, [note for check in checks for note in check(database)])  # type: ignore[call-arg]
@@ -132,7 +133,8 @@ def _damage(database: Database) -> Iterator[Note]:
             "damaged", f"Parts of the files of {_ranks(ranks)} are damaged or missing{skipped}."
         )
     for path, count in database.execute(
-        "SELECT min(path), count(*) FROM unread_files WHERE reason = 'unreadable' HAVING count(*) > 0"
+        "SELECT min(path), count(*) FROM unread_files WHERE reason = 'unreadable' "
+        "HAVING count(*) > 0"
     ).fetchall():
         more = f", nor in {counted(count - 1, 'other file')}" if count > 1 else ""
         yield Note("damaged", f"Nothing could be read in {path}{more}.")

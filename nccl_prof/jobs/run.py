@@ -96,7 +96,10 @@ def _why_nothing(trace: Path, library: Path | None, status: int) -> str:
         return f"the disk that holds {trace} is full."
     version = library and nccl_library.version_of(library)
     if version and version < nccl_library.FIRST_WITH_PLUGINS:
-        return f"NCCL {nccl_library.dotted(version)} was loaded, and profiler plugins need 2.23 or later."
+        return (
+            f"NCCL {nccl_library.dotted(version)} was loaded, "
+            "and profiler plugins need 2.23 or later."
+        )
     failed = f"The command failed, with status {status}. " if status else ""
     if library:
         return (

@@ -82,13 +82,12 @@ def count_gpus() -> int:
         cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
         return 0
-    return (
-        count.value if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else count.value
-    )
+    failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
 
 
 def share_gpu(rank: int, n_ranks: int, threads: bool, one_host: bool = True) -> None:
-    """NCCL refuses two ranks on one GPU, unless they seem to be on different hosts or it is told."""
+    """NCCL refuses two ranks on one GPU, unless told, or they seem to be on different hosts."""
     settings = dict(_SHARING) if one_host else {}
     if threads:
         # Every rank's kernel must fit on the GPU at once, or they wait for each other for ever.

@@ -137,8 +137,8 @@ def show_report(terminal: Terminal, report: Report, limit: int) -> None:
     _show_operations(terminal, report.operations, limit)
     terminal.blank()
     terminal.paragraph(
-        f"{_CLOCKS[_clock(report.operations)]}, and include waiting for other ranks. Each rank's call counts. "
-        "queued: median from call to start. Bandwidths are GB/s at p50.",
+        f"{_CLOCKS[_clock(report.operations)]}, and include waiting for other ranks. "
+        "Each rank's call counts. queued: median from call to start. Bandwidths are GB/s at p50.",
         "dim",
     )
 
@@ -201,9 +201,9 @@ def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None
         " !: some are suspect, and left out." if any(r.suspect for r in report.channels) else ""
     )
     terminal.paragraph(
-        f"{_CLOCKS[clock]}. skew: median start after the operation's first channel. last: how often "
-        "it finished last. vs: p50 against the median channel's. busbw: the operation's GB/s, were "
-        f"every channel like this one.{suspects}",
+        f"{_CLOCKS[clock]}. skew: median start after the operation's first channel. last: how "
+        "often it finished last. vs: p50 against the median channel's. busbw: the operation's "
+        f"GB/s, were every channel like this one.{suspects}",
         "dim",
     )
 

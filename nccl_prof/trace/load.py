@@ -96,7 +96,8 @@ class _Assembly:
         n_channels = sum(len(member.channels["op"]) for member in self._comm_of)
         self._tables.reserve("ops", n_ops)
         self._tables.reserve("channels", n_channels)
-        # NumPy lets another thread run only during calls, and on short arrays that costs more than it saves.
+        # NumPy lets another thread run only during calls, and on short arrays that costs more than
+        # it saves.
         each = in_parallel if n_channels > _LONG_ARRAY * len(self._comm_of) else map
         for number, rows in enumerate(each(self._rows_of, workers)):
             process = workers[number].process

@@ -13,7 +13,7 @@ def _of(dtype: type, names: str) -> dict[str, type]:
 
 
 # The large tables, as NumPy columns. Each is registered as raw_NAME.
-ARRAYS = {
+ARRAYS: dict[str, dict[str, type]] = {
     "ops": {
         **_of(np.int32, "op member shape peer position"),
         **_of(np.int64, "seq bytes call_ns start_ns duration_ns number"),

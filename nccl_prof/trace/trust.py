@@ -221,7 +221,8 @@ def _shift_onset(reports: Reports, signs: _Signs, rows: Array) -> int:
     if not evidence.any():
         return len(rows)
 
-    # The shift came after the channel last agreed with the others, and at a trigger if one is known.
+    # The shift came after the channel last agreed with the others, and at a trigger if one is
+    # known.
     found = int(evidence.argmax())
     agreed = np.flatnonzero(comparable[:found] & ~early[:found])
     since = int(agreed[-1]) if len(agreed) else 0

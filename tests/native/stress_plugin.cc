@@ -70,7 +70,7 @@ class Caller {
   template <size_t N>
   void* any_pointer(std::array<std::atomic<void*>, N>& pool) {
     const uint64_t kind = below(20);
-    const uint64_t real = reinterpret_cast<uint64_t>(any_of(pool).load());
+    const auto real = reinterpret_cast<uint64_t>(any_of(pool).load());
     const std::array<uint64_t, 4> choices = {0, random_(), real ^ (uint64_t{1} << below(64)), real};
     return reinterpret_cast<void*>(choices[std::min<uint64_t>(kind, 3)]);  // NOLINT(performance-no-int-to-ptr)
   }
