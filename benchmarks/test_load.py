@@ -48,8 +48,8 @@ def test_nothing_is_lost_and_memory_is_flat(tmp_path, tell):
             (SELECT count(*) FROM channels) + sum(channels) AS channels FROM losses""")
     memory = job["memory"]
     tell(
-        f"{found['ops'] / job['seconds']:,.0f} operations a second; memory {memory[4] / "
-        "MIB:.1f} MiB "
+        f"{found['ops'] / job['seconds']:,.0f} operations a second; "
+        f"memory {memory[4] / MIB:.1f} MiB "
         f"at 5 s, at most {max(memory) / MIB:.1f}; the writer used {job['writer_cpu']:.0%} of a "
         f"core; {bytes_in(tmp_path) / found['ops']:.1f} B an operation"
     )

@@ -20,8 +20,8 @@ def test_ten_million_channel_records(tmp_path, ranks, channels, tell):
     summarise(trace, None, None)
     size = bytes_in(trace) / (ops * ranks)
     tell(
-        f"{ranks} ranks, {channels} channels: report {report_s:.1f} s, {report_bytes / "
-        "1e9:.2f} GB; "
+        f"{ranks} ranks, {channels} channels: report {report_s:.1f} s, "
+        f"{report_bytes / 1e9:.2f} GB; "
         f"channels {channels_s:.1f} s, {channels_bytes / 1e9:.2f} GB; "
         f"run's summary {time.perf_counter() - began:.1f} s; {size:.1f} B an operation"
     )

@@ -28,10 +28,8 @@ def replay(
         warnings.append(f"{output} held a run already. Both are kept; commands open the latest.")
     for warning in warnings:
         Terminal(sys.stderr).paragraph(warning, "yellow", label="! ")
-    what = (
-f"{counted(played.n_calls, 'call')} of {counted(played.n_processes, 'process', "
-"'processes')}"
-)
+    processes = counted(played.n_processes, "process", "processes")
+    what = f"{counted(played.n_calls, 'call')} of {processes}"
     o.show(
         played, format, lambda terminal: terminal.line(f"Played {what} into {plugin or output}.")
     )

@@ -19,7 +19,7 @@ _ROWS_PER_RELEASE = 1_000_000
 
 class Tables:
     def __init__(self) -> None:
-        self._arrays = {
+        self._arrays: dict[str, Columns] = {
             table: {name: np.empty(0, dtype) for name, dtype in types.items()}
             for table, types in ARRAYS.items()
         }

@@ -37,6 +37,7 @@ class Part:
 class Listing:
     streams: list[list[Part]]
     unreadable: list[Path]
+    not_read: list[Path]  # One file of each process that was left out.
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:
@@ -100,25 +101,41 @@ def trace_files(path: Path) -> list[Path]:
     return sorted(_walk(path)) if path.is_dir() else [path] if path.is_file() else []
 
 
-def list_streams(path: Path) -> Listing:
-    """Each process's files, in order."""
-    streams: dict[int | None, list[Part]] = defaultdict(list)
-    unreadable = []
+def _first_part(file: Path, unreadable: list[Path]) -> Part | None:
+    try:
+        size = file.stat().st_size
+    except FileNotFoundError:
+        return None
+    if part := first_segment(file, size, 0):
+        return replace(part, skips_damage=True)
+    if _read(file, 0, _FIRST_WINDOW_BYTES).strip(b"\0"):
+        unreadable.append(file)
+    return None
+
+
+def list_streams(path: Path, run_id: str | None = None, most: int | None = None) -> Listing:
+    """Each process's files, in order: of this run if it has any, and of at most so many."""
+    by_name = defaultdict(list)
     for file in trace_files(path):
-        try:
-            size = file.stat().st_size
-        except FileNotFoundError:
+        by_name[file.name.rsplit(".", 2)[0]].append(file)
+    wanted: dict[int | None, list[Part]] = defaultdict(list)
+    unreadable: list[Path] = []
+    not_read = []
+    for files in by_name.values():
+        if most is not None and len(wanted) >= most:
+            not_read.append(files[0])  # Without opening them: there may be a million.
             continue
-        if part := first_segment(file, size, 0):
-            streams[part.process.token("stream")].append(replace(part, skips_damage=True))
-        elif _read(file, 0, _FIRST_WINDOW_BYTES).strip(b"\0"):
-            unreadable.append(file)
-    if not streams:
+        for part in filter(None, (_first_part(file, unreadable) for file in files)):
+            if run_id is None or part.process.text("run_id") == run_id:
+                wanted[part.process.token("stream")].append(part)
+    if not wanted and run_id is not None:
+        return list_streams(path, None, most)
+    if not wanted:
         raise Error(_why_empty(path, unreadable))
-    for parts in streams.values():
+    for parts in wanted.values():
         # Of two copies of a live file, the longer comes first.
         parts.sort(key=lambda p: (p.process.count("segment"), p.process.count("reserve"), -p.size))
-    return Listing(list(streams.values()), unreadable)
+    return Listing(list(wanted.values()), unreadable, not_read)
 
 
 def _why_empty(path: Path, unreadable: list[Path]) -> str:

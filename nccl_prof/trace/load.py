@@ -29,12 +29,12 @@ _SHAPE_COLUMNS = "func dtype algo proto variant stream is_p2p has_root is_replay
 
 def load(path: Path, window: Window, run: int | None, names: Mapping[str, str]) -> Database:
     tables = Tables()
-    listing = list_streams(path)
-    processes, left_out = decode_window(listing.streams, window)
+    listing = list_streams(path, window.run_id, window.most_streams)
+    processes = decode_window(listing.streams, window)
     for file in listing.unreadable:
         tables.add_row("unread_files", path=str(file), reason="unreadable")
-    for part in left_out:
-        tables.add_row("unread_files", path=str(part.path), reason="not_read")
+    for file in listing.not_read:
+        tables.add_row("unread_files", path=str(file), reason="not_read")
     runs = split_runs(processes)
     chosen = _choose_run(path, runs, run)
     identities.add_runs(tables, runs, chosen)

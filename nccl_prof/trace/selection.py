@@ -24,6 +24,10 @@ class Window:
     budget_bytes: int | None = None
     run_id: str | None = None  # If any stream has this one, the others are left out.
 
+    @property
+    def most_streams(self) -> int | None:
+        return self.budget_bytes and self.budget_bytes // _SEGMENT_BYTES
+
 
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
     """In order, and only a little ahead of whoever takes the results."""
@@ -52,17 +56,11 @@ def _decode_each(streams: list[list[Part]], is_early: Callable[[Part, int], bool
     return list(in_parallel(lambda parts: _decode_from(parts, is_early), streams))
 
 
-def decode_window(streams: list[list[Part]], window: Window) -> tuple[list[Process], list[Part]]:
-    """The decoded streams, and the first part of each that the budget left out."""
-    if window.run_id:
-        streams = [s for s in streams if s[0].process.text("run_id") == window.run_id] or streams
+def decode_window(streams: list[list[Part]], window: Window) -> list[Process]:
     if window.last_ns is not None:
         since_ns = max(in_parallel(_last_write_unix_ns, streams)) - window.last_ns
-        return _decode_each(streams, lambda part, _: part.process.count("unix_ns") <= since_ns), []
-    if window.budget_bytes is None:
-        return list(in_parallel(decode, streams)), []
-    most = window.budget_bytes // _SEGMENT_BYTES
-    streams = sorted(streams, key=lambda parts: parts[0].process.count("launcher_rank"))
-    share = window.budget_bytes // min(len(streams), most)
-    left_out = [parts[0] for parts in streams[most:]]
-    return _decode_each(streams[:most], lambda _, bytes_left: bytes_left >= share), left_out
+        return _decode_each(streams, lambda part, _: part.process.count("unix_ns") <= since_ns)
+    if window.budget_bytes is not None:
+        share = window.budget_bytes // len(streams)
+        return _decode_each(streams, lambda _, bytes_left: bytes_left >= share)
+    return list(in_parallel(decode, streams))
