@@ -53,7 +53,7 @@ def stress(runner, folder, trace, abi, settings=None):
     }
     done = execute(command, env=env)
     assert done.returncode == 0, done.stderr
-    assert "recording has stopped" not in done.stderr
+    assert "records were dropped" not in done.stderr
     opened = nccl_prof.open(trace)
     assert opened.overview.n_ops > 100
     assert sum(row.calls for row in opened.report().operations) == opened.overview.n_ops
@@ -66,7 +66,7 @@ def stress(runner, folder, trace, abi, settings=None):
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_random_calls_from_several_threads_are_clean(request, tmp_path, sanitizer, abi):
     tight = {
-        "NCCL_PROF_BUFFER": "256KiB",
+        "NCCL_PROF_BUFFER": "1MiB",
         "NCCL_PROF_MAX_DISK": "512KiB",
         "NCCL_PROF_SAMPLE": 2,
         "NCCL_PROF_MIN_BYTES": 64,

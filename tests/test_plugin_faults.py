@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import nccl_prof
-from programs import column, execute, job, job_command, note_kinds, rows, value
+from programs import ROOT, column, execute, job, job_command, note_kinds, rows, value
 
 OPEN = "plugin = Plugin(PLUGIN, 5); context = plugin.init(1, None, 1, 1, 0)\n"
 
@@ -72,7 +72,7 @@ def test_what_a_full_buffer_drops_is_counted_exactly(tmp_path):
         contexts = [plugin.init(1, None, 1, 3, rank) for rank in range(3)]
         list(ThreadPoolExecutor(3).map(lambda c: plugin.drive(c, 200_000, 4), contexts))
         """
-    job(source, tmp_path, buffer="256KiB")
+    job(source, tmp_path, buffer="1MiB")
     trace = nccl_prof.open(tmp_path)
     assert accounted(trace) == (600_000, 2_400_000)
     assert trace.overview.n_lost > 0
@@ -262,3 +262,74 @@ def test_the_innermost_launcher_names_the_worker(tmp_path):
     pid, host = done.stdout.split()
     worker = "SELECT host, pid, world_rank, job_id, attempt, device FROM workers"
     assert rows(nccl_prof.open(tmp_path), worker) == [(host, int(pid), 11, "48213", 2, None)]
+
+
+def test_threads_that_ended_give_their_memory_back(tmp_path):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Barrier
+        plugin, barrier = Plugin(PLUGIN, 5), Barrier(40)
+        early, late = (plugin.init(comm, None, 1, 1, 0) for comm in (1, 2))
+        with ThreadPoolExecutor(40) as pool:
+            list(pool.map(lambda _: (plugin.drive(early, 1, 1), barrier.wait()), range(40)))
+        time.sleep(0.5)
+        plugin.drive(late, 1000, 1)
+        """
+    job(source, tmp_path, buffer="1MiB")
+    assert value(nccl_prof.open(tmp_path), "SELECT count(*) FROM ops WHERE comm = 1") == 1000
+
+
+def test_communicators_not_yet_used_count_against_dev_shm(tmp_path):
+    source = """
+        plugin = Plugin(PLUGIN, 5)
+        for comm in range(4):
+            plugin.init(comm, None, 1, 8, 0)
+            print(plugin.mask & 64)
+        """
+    done, _ = in_own_mounts("mount -t tmpfs -o size=1g none /dev/shm", source, tmp_path)
+    assert done.stdout.split() == ["64", "64", "64", "0"]  # 4 × 8 × 36 MiB is over 1 GiB.
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    library = tmp_path_factory.mktemp("faults") / "faults.so"
+    compile_it = ["c++", "-shared", "-fPIC", ROOT / "tests/native/writer_faults.cc", "-o", library]
+    assert execute(compile_it).returncode == 0
+    return library
+
+
+def with_faults(source, folder, library):
+    prelude = f"import ctypes; faults = ctypes.CDLL({str(library)!r})\n{OPEN}"
+    env = {"NCCL_PROF_DIR": folder, "LD_PRELOAD": library}
+    done = execute(job_command(prelude + source), env=env, timeout=30)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_recording_goes_on_after_the_writer_runs_out_of_memory(tmp_path, faults):
+    source = """
+for fails in (0, 1, 0):
+    faults.fail_writer_allocations(fails)
+    plugin.drive(context, 100, 1)
+    time.sleep(0.3)
+"""
+    (warning,) = warnings(with_faults(source, tmp_path, faults))
+    assert "some records were dropped" in warning
+    trace = nccl_prof.open(tmp_path)
+    assert 280 <= accounted(trace)[0] <= 300
+    assert "no_clean_end" not in note_kinds(trace)
+
+
+def test_a_stuck_disk_holds_up_neither_finalize_nor_exit(tmp_path, faults):
+    source = """
+faults.stall_writes()
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGUSR1, faults.exit_cleanly)
+for comm in range(2, 40):
+    plugin.finalize(context)
+    context = plugin.init(comm, None, 1, 1, 0)
+print("went on", flush=True)
+os.kill(os.getpid(), signal.SIGUSR1)
+time.sleep(60)
+"""
+    assert with_faults(source, tmp_path, faults).stdout == "went on\n"

@@ -54,18 +54,33 @@ namespace {
 
 pthread_key_t slot_key;
 
-void release(void* producer) { static_cast<Producer*>(producer)->owner.store(0, std::memory_order_release); }
+std::atomic<size_t> n_owned;
 
 }  // namespace
+
+bool hold_vacant(Producer& slot, uintptr_t holder) {
+  uintptr_t vacant = 0;
+  const bool held = slot.owner.load(std::memory_order_relaxed) == 0 &&
+                    slot.owner.compare_exchange_strong(vacant, holder, std::memory_order_acquire);
+  if (held) {
+    n_owned.fetch_add(1, std::memory_order_relaxed);
+  }
+  return held;
+}
+
+void release(void* slot) {
+  n_owned.fetch_sub(1, std::memory_order_relaxed);
+  static_cast<Producer*>(slot)->owner.store(0, std::memory_order_release);
+}
 
 Producer* find_or_adopt() {
   if (void* known = pthread_getspecific(slot_key); known != nullptr) {
     return static_cast<Producer*>(known);
   }
   const uintptr_t thread = this_thread();
-  for (size_t i = 0; i < all.size(); ++i) {
+  for (size_t i = 0; i < all.size() && n_owned.load(std::memory_order_relaxed) < all.size(); ++i) {
     Producer& slot = all[(home_of(thread) + i) % all.size()];
-    if (uintptr_t vacant = 0; slot.owner.compare_exchange_strong(vacant, thread, std::memory_order_acquire)) {
+    if (hold_vacant(slot, thread)) {
       slot.thread_id.store(static_cast<int>(syscall(SYS_gettid)), std::memory_order_relaxed);
       pthread_setspecific(slot_key, &slot);
       return &slot;
@@ -75,6 +90,7 @@ Producer* find_or_adopt() {
 }
 
 void reset() {
+  n_owned = 0;
   for (Producer& slot : all) {
     new (&slot) Producer{};
   }

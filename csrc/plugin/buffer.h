@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "plugin/records.h"
 
@@ -115,6 +116,17 @@ class LaneReader {
     return *at_++;
   }
 
+  // Gives back the last chunk, if it is all read. The lane must have no producer meanwhile.
+  void reclaim(Lane<Record>& lane, Pool& pool) {
+    if (chunk_ != nullptr && snapshot(lane) == 0 && chunk_ == lane.tail_) {
+      pool.give(std::exchange(chunk_, nullptr));
+      lane.next_.store(nullptr, std::memory_order_relaxed);
+      lane.limit_ = nullptr;
+      lane.tail_ = nullptr;
+    }
+  }
+  [[nodiscard]] bool holds_chunk() const { return chunk_ != nullptr; }
+
  private:
   void enter(Chunk* chunk) {
     chunk_ = chunk;
@@ -144,7 +156,7 @@ struct alignas(128) Producer {
 
 namespace producers {
 
-constexpr unsigned kBits = 9;
+constexpr unsigned kBits = 10;
 inline std::array<Producer, 1U << kBits> all;
 
 // A table keyed by the thread pointer, not thread-local storage: in a library loaded by dlopen
@@ -172,6 +184,9 @@ inline std::array<Producer, 1U << kBits> all;
 
 // This thread's lanes, wherever they are. Null if every slot has a living owner.
 Producer* find_or_adopt();
+// Keeps every thread out of a slot that has no owner, until `release`. False if it has one.
+bool hold_vacant(Producer& slot, uintptr_t holder);
+void release(void* slot);
 // Before the first record, and again in the child of a fork.
 void reset();
 

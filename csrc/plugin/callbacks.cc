@@ -26,8 +26,9 @@ uint64_t series_of(const Context& context, const IssueRecord& op) {
 
 Handle drop(Handle handle, Unit unit) {
   Context* context = contexts::find(handle);
-  (context != nullptr ? context->dropped : contexts::homeless)[static_cast<size_t>(unit)].fetch_add(
-      1, std::memory_order_relaxed);
+  DropCounts& of_process = unit == Unit::kOthers ? contexts::dropped : contexts::homeless;
+  (context != nullptr ? context->dropped : of_process)[static_cast<size_t>(unit)].fetch_add(1,
+                                                                                            std::memory_order_relaxed);
   return handle.with(Fate::kDropped);
 }
 

@@ -92,7 +92,7 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
     count(outcome_of(record.handle.fate()), Unit::kOps);
     if (call_stands_alone) {
       detail(Detail::kCancel, {call_number});
-      --unsettled_[static_cast<size_t>(Unit::kOps)];  // Its call no longer counts as written.
+      ++unsettled_cancels_;
     }
     return;
   }
@@ -200,6 +200,8 @@ void CommLog::take_section(std::string& payload) {
 }
 
 void CommLog::settle(bool written) {
+  // A call that is taken back is no longer written. One that could not be is not sampled out after all.
+  count(written ? Outcome::kWritten : Outcome::kSampled, Unit::kOps, -std::exchange(unsettled_cancels_, 0));
   for (size_t unit = 0; unit < kUnits; ++unit) {
     const int64_t amount = std::exchange(unsettled_[unit], 0);
     count(written ? Outcome::kWritten : Outcome::kWriteFailed, static_cast<Unit>(unit), amount);

@@ -108,6 +108,7 @@ class CommLog {
 
   Tally tally_;
   std::array<int64_t, kUnits> unsettled_{};
+  int64_t unsettled_cancels_ = 0;
   int64_t doubtful_op_ = 0;
   std::string reported_identity_;
   int64_t reported_left_out_ = 0;

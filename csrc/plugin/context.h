@@ -62,6 +62,8 @@ inline std::array<std::atomic<Context*>, kMaxContexts> all;
 inline std::atomic<uint32_t> limit{1};
 // Events that name no context of this process.
 inline DropCounts homeless;
+// Events that rightly have none, such as another process's transfers, and found no room.
+inline DropCounts dropped;
 
 [[gnu::always_inline]] inline Context* find(Handle handle) {
   return all[handle.context()].load(std::memory_order_acquire);

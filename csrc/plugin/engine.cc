@@ -1,11 +1,13 @@
 #include "plugin/engine.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <csignal>
+#include <ctime>
 #include <system_error>
 #include <utility>
 
@@ -16,11 +18,12 @@
 namespace ncclprof::plugin {
 namespace {
 
-constexpr int64_t kBeatNs = 1'000'000'000;
+constexpr int64_t kMillisecondNs = 1'000'000;
+constexpr int64_t kBeatNs = 1000 * kMillisecondNs;
 // A stuck file system may cost a job this much at its end, and no more.
-constexpr std::chrono::seconds kLongestWait{2};
+constexpr int64_t kLongestWaitNs = 2000 * kMillisecondNs;
 // The pause between drains while records come fast.
-constexpr std::chrono::milliseconds kBusyPause{2};
+constexpr int64_t kBusyPauseNs = 2 * kMillisecondNs;
 constexpr size_t kBusyShareOfPool = 64;
 constexpr size_t kReservedShareOfPool = 4;
 
@@ -80,27 +83,37 @@ void Engine::start_thread() {
 }
 
 void Engine::run() {
-  const std::chrono::milliseconds period(settings_.flush_ms);
-  std::unique_lock hold(control_lock_);
-  auto due = std::chrono::steady_clock::now() + std::min(kBusyPause, period);
-  while (running_) {
-    control_.wait_until(hold, due, [&] { return n_asked_ != n_answered_; });
-    const uint64_t asked = n_asked_;
-    const bool was_asked = asked != n_answered_;
-    bool stop = exiting_;
-    hold.unlock();
-    const auto began = std::chrono::steady_clock::now();
+  prepare_for_exceptions();
+  const auto period_ns = static_cast<int64_t>(settings_.flush_ms) * kMillisecondNs;
+  bool warned = false;
+  for (int64_t due_ns = clock::now_ns() + kMillisecondNs; running_;) {
+    sleep_until(due_ns);
+    const uint32_t asked = n_asked_;
+    const bool stop = exiting_;
+    due_ns = clock::now_ns();
+    bool busy = false;
     try {
-      const bool busy = write_once(was_asked, stop) > settings_.buffer / kBusyShareOfPool;
-      due = began + (busy ? std::min(kBusyPause, period) : period);
+      busy = write_once(stop || asked != n_answered_, stop) > settings_.buffer / kBusyShareOfPool;
     } catch (const std::exception& error) {
-      stop = true;
-      warn_without_memory("recording has stopped", error.what());
+      const std::scoped_lock hold(recorder_lock_);
+      recorder_->stream(0).abandon_segment();
+      if (!std::exchange(warned, true)) {
+        warn_without_memory("some records were dropped", error.what());
+      }
     }
-    hold.lock();
-    n_answered_ = asked;
+    due_ns += busy ? std::min(kBusyPauseNs, period_ns) : period_ns;
     running_ = !stop;
-    control_.notify_all();
+    n_answered_ = asked;
+  }
+}
+
+// A futex, since `exit` may be called by a signal handler that interrupted another wait for the
+// writer. A mutex or a condition variable would then never be released.
+void Engine::sleep_until(int64_t due_ns) {
+  const int64_t left_ns = due_ns - clock::now_ns();
+  const timespec timeout{left_ns / kBeatNs, left_ns % kBeatNs};
+  if (left_ns > 0) {
+    syscall(SYS_futex, &n_asked_, FUTEX_WAIT_PRIVATE, n_answered_.load(), &timeout, nullptr, 0);
   }
 }
 
@@ -129,11 +142,25 @@ size_t Engine::write_once(bool asked, bool exiting) {
 }
 
 void Engine::await_write(bool exiting) {
-  std::unique_lock hold(control_lock_);
-  const uint64_t ticket = ++n_asked_;
-  exiting_ = exiting_ || exiting;
-  control_.notify_all();
-  control_.wait_for(hold, kLongestWait, [&] { return n_answered_ >= ticket || !running_; });
+  if (exiting) {
+    exiting_ = true;
+  }
+  const uint32_t ticket = ++n_asked_;
+  syscall(SYS_futex, &n_asked_, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+  const auto is_answered = [&](uint32_t asked) { return static_cast<int32_t>(n_answered_ - asked) >= 0; };
+  // A writer that is still stuck since the last wait gave up gets no second one.
+  if (!is_answered(given_up_on_)) {
+    return;
+  }
+  const int64_t deadline_ns = clock::now_ns() + kLongestWaitNs;
+  while (running_ && !is_answered(ticket)) {
+    if (clock::now_ns() >= deadline_ns) {
+      given_up_on_ = ticket;
+      return;
+    }
+    const timespec pause{0, kMillisecondNs / 4};
+    nanosleep(&pause, nullptr);
+  }
 }
 
 int Engine::write_now(int process, bool exited) {

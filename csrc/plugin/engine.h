@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -40,6 +39,8 @@ class Engine {
 
  private:
   void run();
+  // Or until someone asks for a write.
+  void sleep_until(int64_t due_ns);
   // Returns the bytes that were waiting.
   size_t write_once(bool asked, bool exiting);
 
@@ -51,12 +52,11 @@ class Engine {
   int64_t next_beat_ns_ = 0;
   uint64_t idle_beats_ = 0;
 
-  std::mutex control_lock_;
-  std::condition_variable control_;
-  uint64_t n_asked_ = 0;
-  uint64_t n_answered_ = 0;
-  bool exiting_ = false;
-  bool running_ = false;
+  std::atomic<uint32_t> n_asked_{0};
+  std::atomic<uint32_t> n_answered_{0};
+  std::atomic<uint32_t> given_up_on_{0};
+  std::atomic<bool> exiting_{false};
+  std::atomic<bool> running_{false};
 };
 
 // Null until the first init, and again in the child of a fork.

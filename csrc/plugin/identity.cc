@@ -111,14 +111,13 @@ std::string format_uuid(const std::array<unsigned char, 16>& uuid) {
 
 }  // namespace
 
-ProcessIdentity identify_process(const void* nccl_code, const std::string& run_id) {
+ProcessIdentity identify_process(const void* nccl_code) {
   ProcessIdentity process;
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   process.host = host.data();
   process.clock_id = identify_clock();
   process.pid = getpid();
-  process.run_id = run_id;
   process.nccl_version = find_nccl_version(nccl_code);
   find_launcher(process);
   return process;

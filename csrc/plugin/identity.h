@@ -29,7 +29,7 @@ struct GpuIdentity {
 };
 
 // `nccl_code` is an address inside the library that called init.
-ProcessIdentity identify_process(const void* nccl_code, const std::string& run_id);
+ProcessIdentity identify_process(const void* nccl_code);
 // The calling thread's current GPU, which during init is the communicator's.
 GpuIdentity identify_gpu();
 

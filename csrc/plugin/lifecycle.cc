@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -23,14 +24,15 @@ constexpr uint64_t kShmPerRank = 36 * kMiB;
 // Ranks that NCCL takes for separate nodes may still share one /dev/shm.
 constexpr uint64_t kLeastShm = 128 * kMiB;
 constexpr int kUsualLocalRanks = 8;
+constexpr uint32_t kMostUnused = 1024;
 // Before v4, init does not give the number of ranks.
 constexpr uint32_t kMostPeers = 1U << 20U;
 
 struct State {
   std::mutex lock;
-  bool failed = false;
+  std::atomic<bool> failed{false};
   bool shm_too_small = false;
-  int n_open = 0;
+  std::atomic<int> n_open{0};
   int played_process = 0;
   int played_device = -1;
 } state;
@@ -59,16 +61,17 @@ void after_fork_in_child() {
   }
 }
 
-Engine& running_engine(const void* caller) {
+Engine& running_engine(ProcessIdentity process) {
   if (engine.load() == nullptr) {
     clock::choose_source();
     producers::reset();
-    for (auto& count : contexts::homeless) {
-      count = 0;
+    for (size_t unit = 0; unit < kUnits; ++unit) {
+      contexts::homeless[unit] = contexts::dropped[unit] = 0;
     }
     auto fresh = std::make_unique<Engine>();
     if (clock::supplied_ns == nullptr) {
-      fresh->add_process(identify_process(caller, fresh->settings().run_id));
+      process.run_id = fresh->settings().run_id;
+      fresh->add_process(std::move(process));
       fresh->start_thread();
     }
     engine = fresh.release();
@@ -76,9 +79,28 @@ Engine& running_engine(const void* caller) {
   return *engine.load();
 }
 
+// NCCL may take a communicator's room as late as its first operation, so the unused ones count too.
+uint64_t shm_needed(const abi::Membership& membership) {
+  const auto local_ranks = [](int n_ranks, int n_nodes) {
+    return n_nodes > 0 ? std::max(n_ranks / n_nodes, 1) : kUsualLocalRanks;
+  };
+  std::map<uint64_t, int> waiting{{membership.comm_id, local_ranks(membership.n_ranks, membership.n_nodes)}};
+  const uint32_t limit = contexts::limit;
+  for (uint32_t number = limit > kMostUnused ? limit - kMostUnused : 1; number < limit; ++number) {
+    const Context* other = contexts::all[number];
+    if (other != nullptr && other->n_ranks > 1 && other->n_ops == 0 && other->closed_ns == format::kUnknown) {
+      waiting[other->comm_id] = local_ranks(other->n_ranks, other->n_nodes);
+    }
+  }
+  uint64_t needed = 0;
+  for (const auto& [comm_id, ranks] : waiting) {
+    needed += kShmPerRank * static_cast<uint64_t>(ranks);
+  }
+  return std::max(kLeastShm, needed);
+}
+
 void check_shm(const abi::Membership& membership) {
-  const int local_ranks = membership.n_nodes > 0 ? (membership.n_ranks / membership.n_nodes) : kUsualLocalRanks;
-  const uint64_t needed = std::max(kLeastShm, kShmPerRank * static_cast<uint64_t>(std::max(local_ranks, 1)));
+  const uint64_t needed = shm_needed(membership);
   struct statvfs shm{};
   // A tmpfs with no limit has no blocks.
   if (statvfs("/dev/shm", &shm) != 0 || shm.f_blocks == 0 || shm.f_bavail * shm.f_frsize >= needed) {
@@ -88,7 +110,7 @@ void check_shm(const abi::Membership& membership) {
   state.shm_too_small = true;
   warn("kernel channels are off: /dev/shm has " + std::to_string(shm.f_bavail * shm.f_frsize / kMiB) +
        " MiB free, and this NCCL may crash with less than " + std::to_string(needed / kMiB) +
-       " MiB. Enlarge it (docker run --shm-size=1g), or insist with NCCL_PROF_EVENTS=channels.");
+       " MiB. Enlarge it (docker run --ipc=host), or insist with NCCL_PROF_EVENTS=channels.");
   for (uint32_t number = 1; number < contexts::limit; ++number) {
     if (Context* context = contexts::all[number]; context != nullptr) {
       context->mask &= ~uint32_t{abi::kKernelCh};
@@ -120,11 +142,17 @@ void count_peers(Context& context) {
 }
 
 std::pair<Handle, uint32_t> add_context(int version, const abi::Membership& membership, const void* caller) {
+  // These take the loader's lock, which a thread that wants ours may hold.
+  const bool is_real = clock::supplied_ns == nullptr;
+  ProcessIdentity process = is_real && engine.load() == nullptr ? identify_process(caller) : ProcessIdentity{};
+  const GpuIdentity gpu = is_real ? identify_gpu() : GpuIdentity{};
+
+  const std::scoped_lock hold(state.lock);
   const uint32_t number = contexts::limit;
   if (number == kMaxContexts) {
     throw std::length_error("this process has made too many communicators");
   }
-  const Settings& settings = running_engine(caller).settings();
+  const Settings& settings = running_engine(std::move(process)).settings();
   names::trust_constants_of(caller);
   auto context = std::make_unique<Context>();
   const uint32_t mask = choose_mask(version, membership, settings);
@@ -136,7 +164,7 @@ std::pair<Handle, uint32_t> add_context(int version, const abi::Membership& memb
   context->started_ns = clock::now_ns();
   context->sample = settings.sample;
   context->min_bytes = settings.min_bytes;
-  context->gpu = clock::supplied_ns != nullptr ? GpuIdentity{state.played_device, {}, {}, {}} : identify_gpu();
+  context->gpu = is_real ? gpu : GpuIdentity{state.played_device, {}, {}, {}};
   if (abi::init_has_identity(version)) {
     identify(*context, membership.comm_id, membership.rank, membership.name);
   }
@@ -168,7 +196,7 @@ int add_process(const abi::PlayedProcess* played) try {
   process.launcher_rank = played->launcher_rank;
   process.nccl_version = played->nccl_version;
   process.unix_offset_ns = played->unix_offset_ns;
-  return running_engine(nullptr).add_process(std::move(process));
+  return running_engine({}).add_process(std::move(process));
 } catch (const std::exception&) {
   return -1;
 }
@@ -191,12 +219,12 @@ int flush(int process, bool exited) try {
 // NOLINTBEGIN(readability-non-const-parameter): the mask is stored atomically.
 void open_context(int version, const abi::Membership& membership, const void* caller, void** context,
                   int* mask) noexcept {
-  const std::scoped_lock hold(state.lock);
+  prepare_for_exceptions();
   std::pair<Handle, uint32_t> opened{Handle(Kind::kContext, 0), 0};
   try {
     opened = add_context(version, membership, caller);
   } catch (const std::exception& error) {
-    if (!std::exchange(state.failed, true)) {
+    if (!state.failed.exchange(true)) {
       warn_without_memory("a communicator is not being profiled", error.what());
     }
   }
@@ -217,11 +245,8 @@ void close_context(Handle handle) noexcept {
   if (context == nullptr || !context->closed_ns.compare_exchange_strong(open, clock::now_ns())) {
     return;
   }
-  std::unique_lock hold(state.lock);
-  const bool was_last = --state.n_open == 0;
-  hold.unlock();
   // Python's multiprocessing, for one, then leaves by _exit, which runs no destructor.
-  if (was_last) {
+  if (--state.n_open == 0) {
     engine.load()->await_write(/*exiting=*/false);
   }
 }

@@ -139,10 +139,9 @@ void Parts::remove_reserve() {
   reserve_bytes_ = 0;
 }
 
-void Parts::sync() {
-  if (still_ours()) {
-    fdatasync(fd_);
-  }
+int Parts::sync() {
+  // EINVAL only means that this file system has no such thing.
+  return !still_ours() || fdatasync(fd_) == 0 || errno == EINVAL ? 0 : errno;
 }
 
 }  // namespace ncclprof::plugin

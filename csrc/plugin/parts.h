@@ -22,8 +22,8 @@ class Parts {
   void before_segment(uint64_t expected_bytes);
   void grow_reserve(size_t bytes);
   void remove_reserve();
-  // Makes what was written visible to other hosts.
-  void sync();
+  // Makes what was written visible to other hosts. Returns 0 or an errno.
+  int sync();
   void close_file();
 
   [[nodiscard]] uint64_t part_bytes() const;

@@ -128,7 +128,23 @@ size_t Recorder::drain() {
     }
     write_full_segments();
   }
+  reclaim_from_ended_threads();
   return bytes;
+}
+
+void Recorder::reclaim_from_ended_threads() {
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    auto& [issues, channels, details] = sources_[i];
+    Producer& slot = producers::all[i];
+    // No thread pointer is odd, so no thread takes the slot for its own.
+    if ((issues.reader.holds_chunk() || channels.reader.holds_chunk() || details.reader.holds_chunk()) &&
+        producers::hold_vacant(slot, 1)) {
+      issues.reader.reclaim(slot.issues, *pool_);
+      channels.reader.reclaim(slot.channels, *pool_);
+      details.reader.reclaim(slot.details, *pool_);
+      producers::release(&slot);
+    }
+  }
 }
 
 bool Recorder::advance_issues() {
@@ -167,6 +183,7 @@ void Recorder::release(Stream& stream, bool changed_transfers_too) {
     }
   }
   stream.own_log().collect_drops(contexts::homeless, Outcome::kUnmatched);
+  stream.own_log().collect_drops(contexts::dropped, Outcome::kBufferFull);
   stream.release_calls(drained_until_ns_);
 }
 

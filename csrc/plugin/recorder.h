@@ -49,6 +49,7 @@ class Recorder {
 
   void adopt_contexts();
   size_t snapshot();
+  void reclaim_from_ended_threads();
   bool advance_issues();
   // Runs the issue lanes ahead until this operation has been taken.
   void wait_for(Handle op);

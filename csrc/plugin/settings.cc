@@ -130,7 +130,7 @@ Settings read_settings() {
   read_number("NCCL_PROF_SAMPLE", settings.sample, {false, 1, 1e9, "a whole number from 1 to 1000000000"});
   read_number("NCCL_PROF_MIN_BYTES", settings.min_bytes, {true, 0, kNoLimit, "a size, such as 64KiB"});
   read_number("NCCL_PROF_MAX_DISK", settings.max_disk, {true, 64 * kKiB, kNoLimit, "a size of 64KiB or more"});
-  read_number("NCCL_PROF_BUFFER", settings.buffer, {true, 256 * kKiB, 4096 * kMiB, "a size from 256KiB to 4GiB"});
+  read_number("NCCL_PROF_BUFFER", settings.buffer, {true, kMiB, 4096 * kMiB, "a size from 1MiB to 4GiB"});
   read_number("NCCL_PROF_FLUSH_MS", settings.flush_ms, {false, 1, 1000, "a whole number from 1 to 1000"});
   return settings;
 }

@@ -175,15 +175,22 @@ bool Stream::write(const std::string& out, int64_t now_ns) {
   for (const auto& log : logs_) {
     log->settle(!failing_);
   }
-  end_segment_if_due(now_ns);
+  // After a failure, what follows cannot be coded against what was lost.
+  if (failing_ || segment_bytes_ >= segment_limit_) {
+    end_segment(now_ns);
+    retire_closed();
+  }
   return !failing_;
 }
 
-// After a failure, what follows cannot be coded against what was lost.
-void Stream::end_segment_if_due(int64_t now_ns) {
-  if (!failing_ && segment_bytes_ < segment_limit_) {
-    return;
+void Stream::abandon_segment() {
+  for (const auto& log : logs_) {
+    log->settle(false);
   }
+  end_segment(begin_ns_);
+}
+
+void Stream::end_segment(int64_t now_ns) {
   if (std::exchange(segment_bytes_, 0) > 0) {
     ++segment_;
     previous_crc_ = last_crc_;
@@ -192,14 +199,12 @@ void Stream::end_segment_if_due(int64_t now_ns) {
   for (const auto& log : logs_) {
     log->end_segment();
   }
-  if (!failing_) {
-    retire_closed();
-  }
 }
 
 void Stream::retire_closed() {
   const auto kept =
       std::stable_partition(logs_.begin(), logs_.end(), [](const auto& log) { return !log->is_finished(); });
+  retired_.reserve(retired_.size() + logs_.size());
   for (auto log = kept; log != logs_.end(); ++log) {
     (*log)->retire_into(own_log());
     retired_.push_back(std::move(*log));

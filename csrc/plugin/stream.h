@@ -35,7 +35,10 @@ class Stream {
   void beat(int64_t now_ns, bool exited);
   // The closed communicators that segments no longer repeat. Their counts have gone to `own_log`.
   std::vector<std::unique_ptr<CommLog>> take_retired() { return std::exchange(retired_, {}); }
-  void sync() { parts_.sync(); }
+  // After an exception, which may have left a record half made. It allocates nothing.
+  void abandon_segment();
+  // NFS may report a full disk only now.
+  void sync() { warn_of_trouble(parts_.sync()); }
   // The errno of the first write that failed, or 0.
   [[nodiscard]] int first_error() const { return first_error_; }
 
@@ -46,7 +49,7 @@ class Stream {
   void add_comms(format::BlockWriter& blocks, std::string& out, bool always, bool counters);
   std::string begin_write(size_t expected_bytes, bool counters);
   bool write(const std::string& out, int64_t now_ns);
-  void end_segment_if_due(int64_t now_ns);
+  void end_segment(int64_t now_ns);
   void retire_closed();
   void write_reserve(int64_t now_ns, bool exited);
   void warn_of_trouble(int error);

@@ -1,5 +1,6 @@
 #include "plugin/system.h"
 
+#include <cxxabi.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -83,6 +84,11 @@ void* map_zeroed(size_t bytes) {
     throw std::bad_alloc();
   }
   return memory;
+}
+
+void prepare_for_exceptions() {
+  const void* volatile kept = __cxxabiv1::__cxa_get_globals();
+  std::ignore = kept;
 }
 
 void warn(const std::string& message) {

@@ -16,6 +16,9 @@ uint64_t random_token();
 // Zeroed pages that cost nothing until touched. Throws std::bad_alloc.
 void* map_zeroed(size_t bytes);
 
+// A thread's first exception allocates, and aborts the process if it cannot. This does that early.
+void prepare_for_exceptions();
+
 // Prints one line on stderr, and keeps it for the trace.
 void warn(const std::string& message);
 // The same where allocating may just have failed.

@@ -133,7 +133,7 @@ def _shm(n_gpus: int) -> Check:
             "/dev/shm",
             Status.NOTE,
             f"{format_bytes(usage.free)} free. With less than {format_bytes(needed)}, kernel "
-            "channels stay off on NCCL 2.26 to 2.30. Enlarge it: docker run --shm-size=1g.",
+            "channels stay off on NCCL 2.26 to 2.30. Enlarge it: docker run --ipc=host.",
         )
     return Check("/dev/shm", Status.OK, f"{format_bytes(usage.free)} free.")
 

@@ -48,7 +48,7 @@ def _losses_of_process(own: Context) -> Losses:
     at_start = _start_reason(own.process)
     unread = [own.counters.count(f"written_{unit}") for unit in _UNITS[:2]]
     for context in own.process.contexts:
-        if context.is_closed and context.counters_segment < own.counters_segment:
+        if context.counters_segment < own.counters_segment:
             for reason in _COUNTED:
                 for index, unit in enumerate(_UNITS):
                     losses[reason][index] -= context.counters.count(f"{reason}_{unit}")
