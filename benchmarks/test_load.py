@@ -82,7 +82,8 @@ def test_a_kill_costs_less_than_the_last_100_ms(tmp_path, tell):
             killed_ns = time.monotonic_ns()
             job.kill()
             made_ns = [*map(int, job.stdout), killed_ns]
-        (kept,) = nccl_prof.open(env["NCCL_PROF_DIR"]).query("SELECT count(end_ns) AS n FROM ops")
+        whole = "SELECT count(duration_ns) // 8 AS n FROM channels"
+        (kept,) = nccl_prof.open(env["NCCL_PROF_DIR"]).query(whole)
         ages_ms.append((killed_ns - made_ns[kept["n"]]) / 1e6)
     tell(f"the oldest operation that a kill cost was {max(ages_ms):.0f} ms old")
     assert max(ages_ms) < 100

@@ -44,9 +44,8 @@ def parse_ns(value: str | float) -> int:
     return _parse(value, _NANOSECONDS, "a time. Write it as 250ms, 30s or 5min")
 
 
-def parse_ranks(value: str | int | Iterable[int]) -> list[tuple[int, int]]:
-    """Inclusive ranges, from a number, numbers, or text such as "0,4-7"."""
-    text = str(value) if isinstance(value, str | int) else ",".join(map(str, value))
+def parse_ranks(text: str) -> list[tuple[int, int]]:
+    """Inclusive ranges, from text such as "0,4-7"."""
     ranges = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,10})\s*(?:-\s*(\d{1,10})\s*)?", part)

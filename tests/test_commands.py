@@ -3,6 +3,8 @@
 import gzip
 import json
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 
 import nccl_prof
 from nccl_prof.jobs import sweep
-from programs import ROOT, TAPES, cli, column, execute
+from programs import NCCL_PROF, ROOT, TAPES, cli, column, execute
 
 STALE = "2.28.9-v5-stale-2procs"
 (ONE_FILE, _) = sorted((TAPES / STALE).glob("*.gz"))
@@ -190,3 +192,21 @@ def test_imports_run_one_way():
             assert not set(imported) & set(layers[level + 1 :]), path
     for path in (ROOT / "sim").rglob("*.py"):
         assert not re.search(r"(from|import) nccl_prof", path.read_text()), path
+
+
+def test_ctrl_c_ends_a_long_query(replay):
+    command = [
+        *NCCL_PROF,
+        "query",
+        replay(STALE).path,
+        "FROM range(1000000000000) WHERE hash(range) = 1",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as query:
+        query.stderr.readline()  # The note on suspect times, which comes just before the query.
+        query.send_signal(signal.SIGINT)
+        assert b"Traceback" not in query.communicate(timeout=30)[1]
+    assert query.returncode == -signal.SIGINT
+
+
+def test_an_empty_path_is_not_the_current_folder(replay):
+    assert "path is empty" in cli("report", "", cwd=replay(STALE).path).stderr

@@ -1,6 +1,7 @@
 """`report` and `channels`, against NumPy on the tape's own times."""
 
 import json
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -103,6 +104,8 @@ def test_what_was_not_measured_is_missing_and_not_zero(replay):
         ({"size": "64KiB"}, 48),
         ({"min_size": "2k", "max_size": 32768}, 48),
         ({"op": "Send"}, 0),
+        ({"comm": 0}, 4),
+        ({"rank": np.int64(3)}, 25),
     ],
 )
 def test_filters_narrow_the_calls(replay, filters, calls):
@@ -120,7 +123,8 @@ def test_times_filter_by_the_call(tmp_path):
     [
         ({"comm": "dp"}, "This trace has: world, r0-1"),
         ({"comm": "x') OR (1=1"}, "no communicator matches"),
-        ({"rank": 4}, "run from 0 to 3"),
+        ({"rank": 4}, "It has 0-3"),
+        ({"op": []}, "list is empty"),
         ({"rank": "3-1"}, "not a list of ranks"),
         ({"op": "all-to-all"}, "as Send and Recv"),
         ({"size": "12 parsecs"}, "not a size"),
@@ -202,3 +206,21 @@ def test_a_communicator_can_be_renamed(replay):
         "no communicator is named 'tp'"
         in cli("report", replay(SPLIT).path, "--name", "tp=x").stderr
     )
+    assert "two communicators" in cli("report", replay(SPLIT).path, "--name", "r0-1=world").stderr
+
+
+def test_a_mostly_suspect_channel_is_not_called_the_slowest(replay):
+    trace = replay("2.28.9-v5-stale-2procs")
+    found = trace.channels(op="AllReduce").channels
+    assert [(row.channel, row.vs_median is None) for row in found] == [(1, False)] * 2 + [
+        (0, True)
+    ] * 2
+    assert " 1/13 " in cli("channels", trace.path).stdout
+
+
+def test_a_size_as_it_is_printed_works_as_a_filter(replay):
+    trace = replay("2.28.9-v5-torch-ddp-2procs")
+    printed = re.findall(r"^ +([\d.]+ (?:[KM]i)?B) ", cli("report", trace.path).stdout, re.M)
+    assert "3.01 MiB" in printed
+    for size, row in zip(printed, trace.report().operations, strict=True):
+        assert row in trace.report(size=size).operations

@@ -173,3 +173,19 @@ def test_srun_is_told_only_if_it_would_hold_variables_back(given, expected):
 def test_ranks_inside_a_launcher_agree_on_the_job(shared, variable, job):
     seats = [find_seat({**shared, variable: str(rank)}) for rank in range(2)]
     assert [(seat.rank, seat.job) for seat in seats] == [(0, job), (1, job)]
+
+
+def test_the_exit_status_survives_a_removed_folder_and_a_closed_stderr(tmp_path):
+    removed = cli("run", "-o", "t", "sh", "-c", "rmdir t; exit 5", cwd=tmp_path)
+    assert removed.returncode == 5
+    assert "t was removed" in removed.stderr
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*NCCL_PROF, "run", "sh", "-c", '"$@" >/dev/null; exit 7', "-", *RANK]
+    assert subprocess.call(command, stderr=writer, cwd=tmp_path) == 7
+
+
+def test_a_script_with_no_interpreter_line_runs_as_in_a_shell(tmp_path):
+    (tmp_path / "script").write_text('exit "$1"\n')
+    (tmp_path / "script").chmod(0o755)
+    assert cli("run", "./script", 4, cwd=tmp_path).returncode == 4

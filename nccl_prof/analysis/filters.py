@@ -8,13 +8,13 @@ from typing import TypedDict
 
 from nccl_prof.errors import Error
 from nccl_prof.trace.database import Database
-from nccl_prof.units import parse_bytes, parse_ns, parse_ranks
+from nccl_prof.units import format_ranks, parse_bytes, parse_ns, parse_ranks
 
 _NCCL_FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv")
 
 
 class Filters(TypedDict, total=False):
-    comm: str | Iterable[str] | None
+    comm: str | int | Iterable[str | int] | None
     rank: str | int | Iterable[int] | None
     op: str | Iterable[str] | None
     size: str | int | None
@@ -32,8 +32,12 @@ class Condition:
     parameters: dict[str, str] = field(default_factory=dict)
 
 
-def _words(value: str | Iterable[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
+def _words(value: object) -> list[str]:
+    values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    words = [str(word) for word in values]
+    if not words:
+        raise Error("a filter's list is empty, so nothing could match it.")
+    return words
 
 
 def _numbers(numbers: Iterable[int]) -> str:
@@ -53,13 +57,13 @@ def _comms(database: Database, wanted: list[str]) -> Iterator[int]:
         yield from matches
 
 
-def _workers(database: Database, wanted: str | int | Iterable[int]) -> list[int]:
+def _workers(database: Database, wanted: str) -> list[int]:
     ranges = parse_ranks(wanted)
     workers = database.execute("SELECT worker, world_rank FROM workers ORDER BY 2").fetchall()
     found = [worker for worker, rank in workers if any(a <= rank <= b for a, b in ranges)]
     if not found:
-        first, last = workers[0][1], workers[-1][1]
-        raise Error(f"this trace has no rank {wanted}: its ranks run from {first} to {last}.")
+        known = format_ranks(rank for _, rank in workers)
+        raise Error(f"this trace has no rank {wanted}. It has {known}.")
     return found
 
 
@@ -78,21 +82,29 @@ def _funcs(database: Database, wanted: list[str]) -> Iterator[str]:
         yield known[plain(text)]
 
 
+def _size_term(database: Database, size: int) -> str:
+    """Reports round sizes to three digits, and what they print must work as a filter."""
+    if database.execute(f"SELECT 1 FROM ops WHERE bytes = {size} LIMIT 1").fetchall():
+        return f"bytes = {size}"
+    return f"bytes BETWEEN {size - size // 200} AND {size + size // 200}"
+
+
 def to_condition(database: Database, filters: Filters) -> Condition:
     if unknown := filters.keys() - Filters.__annotations__.keys():
         raise TypeError(
             f"no filter {min(unknown)!r}; there are {', '.join(Filters.__annotations__)}"
         )
     terms, parameters = [], {}
-    if comms := filters.get("comm"):
+    if (comms := filters.get("comm")) is not None:
         terms.append(f"comm IN ({_numbers(_comms(database, _words(comms)))})")
     if (ranks := filters.get("rank")) is not None:
-        terms.append(f"worker IN ({_numbers(_workers(database, ranks))})")
-    if funcs := filters.get("op"):
+        terms.append(f"worker IN ({_numbers(_workers(database, ','.join(_words(ranks))))})")
+    if (funcs := filters.get("op")) is not None:
         parameters = {f"func{i}": func for i, func in enumerate(_funcs(database, _words(funcs)))}
         terms.append(f"func IN ({', '.join('$' + name for name in parameters)})")
+    if (size := filters.get("size")) is not None:
+        terms.append(_size_term(database, parse_bytes(size)))
     for value, test, parse in (
-        (filters.get("size"), "bytes =", parse_bytes),
         (filters.get("min_size"), "bytes >=", parse_bytes),
         (filters.get("max_size"), "bytes <=", parse_bytes),
         (filters.get("since"), "call_ns >=", parse_ns),

@@ -200,16 +200,18 @@ def channel_latency(
     )"""
     ranks = dict(database.execute("SELECT worker, world_rank FROM workers").fetchall())
 
+    # The few times that a shifted channel got right are no match for the others' many.
+    typical = "CASE WHEN 2 * count_if(is_suspect) <= count(*) THEN median(took_ns) END"
+
     def by(worker: str) -> list[ChannelLatency]:
         rows = database.execute(
             f"""
             SELECT size_group, {worker} AS who, channel, count_if(is_suspect), median(skew_ns),
                 avg(is_last::INT),
-                median(took_ns) / nullif(median(median(took_ns)) OVER (PARTITION BY size_group),
-                    0) - 1,
+                {typical} / nullif(median({typical}) OVER (PARTITION BY size_group), 0) - 1,
                 {_STATISTICS}
             FROM {reports} GROUP BY size_group, who, channel
-            ORDER BY size_group, median(took_ns) DESC NULLS LAST, who, channel""",
+            ORDER BY size_group, {typical} DESC NULLS LAST, who, channel""",
             only.parameters,
         ).fetchall()
         return [

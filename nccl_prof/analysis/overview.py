@@ -14,9 +14,10 @@ _LOSS_CAUSES = {
     "damaged": "they lie in damaged or missing parts of the trace",
     "unmatched": "NCCL gave them no known parent or start",
 }
+_MOST_UNFINISHED = 4
 _SUSPICIONS = {
-    "shift": "NCCL reported an earlier operation's times, as 2.26 to 2.30 do after a send to self "
-    "(so after an all-to-all)",
+    "shift": "NCCL reported times that belong to earlier work (2.26 to 2.30 are known to, after "
+    "an all-to-all)",
     "overrun": "NCCL's poller fell over 64 operations behind, and reported later ones' times",
     "invalid": "they end before they start, or are no time at all",
 }
@@ -34,6 +35,8 @@ class Overview:
     n_comms: int
     n_ops: int
     n_lost: int
+    first_call_ns: int | None
+    last_call_ns: int | None
     duration_ns: int
     source: str
     nccl_version: str | None
@@ -48,10 +51,21 @@ def overview(database: Database) -> Overview:
             (SELECT count(*) FROM comms),
             (SELECT count(*) FROM ops),
             (SELECT coalesce(sum(count), 0) FROM losses WHERE reason IN ({reasons})),
+            (SELECT min(call_ns) FROM ops), (SELECT max(call_ns) FROM ops),
             max(last_seen_ns), min(source), string_agg(DISTINCT nccl_version, ',
                 ' ORDER BY nccl_version)
         FROM processes""").fetchall()
-    checks = (_runs, _coverage, _missing_ranks, _losses, _damage, _endings, _suspects, _untimed)
+    checks = (
+        _runs,
+        _coverage,
+        _missing_ranks,
+        _losses,
+        _damage,
+        _endings,
+        _unfinished,
+        _suspects,
+        _untimed,
+    )
     return Overview(*totals, [note for check in checks for note in check(database)])  # type: ignore[call-arg]
 
 
@@ -109,7 +123,7 @@ def _missing_ranks(database: Database) -> Iterator[Note]:
         yield Note(
             "missing_ranks",
             f'Nothing was recorded for {_ranks(list(missing))} of "{name}".{others} Check that '
-            "every host got the plugin's variables, and gather their files into one folder.",
+            "every host got the plugin's variables, and that all files are in the folder opened.",
         )
 
 
@@ -130,7 +144,9 @@ def _damage(database: Database) -> Iterator[Note]:
         WHERE damaged_bytes > 0 OR gaps > 0 HAVING count(*) > 0""").fetchall():
         skipped = f"; {format_bytes(damaged_bytes)} were skipped" if damaged_bytes else ""
         yield Note(
-            "damaged", f"Parts of the files of {_ranks(ranks)} are damaged or missing{skipped}."
+            "damaged",
+            f"Parts of the files of {_ranks(ranks)} are damaged or missing{skipped}. "
+            "What is lost at the very end of a file cannot be counted.",
         )
     for path, count in database.execute(
         "SELECT min(path), count(*) FROM unread_files WHERE reason = 'unreadable' "
@@ -149,7 +165,7 @@ def _endings(database: Database) -> Iterator[Note]:
     for cut_short, ranks, last_seen_ns in database.execute("""
         SELECT cut_short, list(world_rank), max(last_seen_ns)
         FROM workers JOIN processes USING (process)
-        WHERE cut_short OR (NOT exited AND worker NOT IN (
+        WHERE cut_short OR (NOT exited AND damaged_bytes = 0 AND worker NOT IN (
             SELECT worker FROM members GROUP BY worker HAVING count(closed_ns) = count(*)))
         GROUP BY cut_short ORDER BY cut_short""").fetchall():
         how = "is cut off in mid-block" if cut_short else "has no clean end"
@@ -158,15 +174,24 @@ def _endings(database: Database) -> Iterator[Note]:
             f"The trace of {_ranks(ranks)} {how}: the job is still running, or was killed, or the "
             f"files were cut. Anything after {format_ns(last_seen_ns)} is missing.",
         )
-    for state, count, ranks in database.execute("""
-        SELECT state, sum(n), list(world_rank) FROM (
-            SELECT worker, state, count(*) AS n FROM ops
-            WHERE state IN ('running', 'queued') GROUP BY ALL
-        ) JOIN workers USING (worker) GROUP BY state ORDER BY state DESC""").fetchall():
-        what = "started and not finished" if state == "running" else "called and not started"
-        yield Note(
-            "unfinished", f"At the end, {_ranks(ranks)} had {counted(count, 'operation')} {what}."
+
+
+def _unfinished(database: Database) -> Iterator[Note]:
+    found = database.execute("""
+        SELECT state, func, name, list(world_rank) FROM (
+            SELECT worker, comm, arg_min(state, op) AS state, arg_min(func, op) AS func FROM ops
+            WHERE state IN ('running', 'queued') GROUP BY worker, comm
+        ) JOIN workers USING (worker) JOIN comms USING (comm)
+        GROUP BY state, func, comm, name ORDER BY comm, state DESC, func""").fetchall()
+    for state, func, comm, ranks in found[:_MOST_UNFINISHED]:
+        what = (
+            "had started and not finished"
+            if state == "running"
+            else "was called and had not started"
         )
+        yield Note("unfinished", f'At the end, {func} on "{comm}" {what} on {_ranks(ranks)}.')
+    if len(found) > _MOST_UNFINISHED:
+        yield Note("unfinished", "More was unfinished: query ops for state <> 'done'.")
 
 
 def _suspects(database: Database) -> Iterator[Note]:
@@ -179,8 +204,12 @@ def _suspects(database: Database) -> Iterator[Note]:
             yield Note(
                 "suspect",
                 f"{count:,} of {total:,} channel times are suspect: {_SUSPICIONS[suspicion]}. "
-                "They enter no statistic; operations are timed from their other channels.",
+                "They enter no statistic; an operation is timed from any other channels it has.",
             )
+    for (count,) in database.execute(
+        "SELECT count(*) FROM ops WHERE timing = 'suspect' HAVING count(*) > 0"
+    ).fetchall():
+        yield Note("suspect", f"That leaves {counted(count, 'operation')} with no trusted time.")
 
 
 def _untimed(database: Database) -> Iterator[Note]:

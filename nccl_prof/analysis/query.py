@@ -37,6 +37,11 @@ def run_query(database: Database, sql: str, parameters: Any = None) -> Answer:
         database.execute(sql, parameters)
         columns = [column[0] for column in database.description or []]
         return Answer(_distinct(columns), database.fetchall() if columns else [])
+    except RuntimeError as error:
+        if not isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            raise
+        database.interrupt()  # Its threads would otherwise carry on.
+        raise KeyboardInterrupt from None
     except (duckdb.Error, UnicodeError) as error:
         message = str(error).strip()
         if isinstance(error, duckdb.CatalogException) and "Table with name" in message:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -27,14 +28,12 @@ def _filter(flag: str, metavar: str, help: str) -> Any:
 
 
 TraceArgument = Annotated[
-    Path, Argument(metavar="TRACE", help="A trace's folder.", show_default=False)
+    str, Argument(metavar="TRACE", help="A trace's folder.", show_default=False)
 ]
 FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="How to print.")]
 OutputOption = Annotated[
     Path | None,
-    Option(
-        "-o", "--output", metavar="TRACE", help="The trace's folder.", show_default="nccl-prof-ID"
-    ),
+    Option("-o", "--output", metavar="TRACE", help="The trace's folder; else nccl-prof-ID."),
 ]
 RunOption = Annotated[
     int | None, _filter("--run", "N", "Which of a folder's runs; the latest if not given.")
@@ -64,8 +63,11 @@ LimitOption = Annotated[
 
 
 def open_trace(
-    path: Path, run: int | None, last: str | None, names: list[str] | None
+    path: str, run: int | None, last: str | None, names: list[str] | None
 ) -> nccl_prof.Trace:
+    # These commands only read, and DuckDB is slow to notice Python's own handler.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for pair in names or []:
         if not all(pair.rpartition("=")):
             raise nccl_prof.Error(f"--name takes OLD=NEW, such as world=dp, and not {pair!r}.")

@@ -1,5 +1,5 @@
 import contextlib
-import sys
+import io
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
@@ -13,15 +13,20 @@ if TYPE_CHECKING:
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND", help="The job and its arguments, after --.")
+    ],
     output: o.OutputOption = None,
     format: o.FormatOption = o.Format.TABLE,
 ) -> None:
     """Profile a job, around its launcher or inside it. The summary goes to stderr."""
     finished = nccl_prof.run(command, output)
     if finished.summary or finished.problem:
-        with contextlib.suppress(OSError):  # A closed stderr must not change the exit status.
-            o.show(finished, format, lambda terminal: _show(terminal, finished), sys.stderr)
+        text = io.StringIO()
+        o.show(finished, format, lambda terminal: _show(terminal, finished), text)
+        # Unbuffered, so that a closed stderr cannot change the exit status now or at exit.
+        with contextlib.suppress(OSError), open(2, "wb", buffering=0, closefd=False) as stderr:
+            stderr.write(text.getvalue().encode(errors="backslashreplace"))
     raise Exit(finished.exit_status)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import sys
@@ -92,6 +93,8 @@ class _NcclWatch:
 
 
 def _why_nothing(trace: Path, library: Path | None, status: int) -> str:
+    if not trace.exists():
+        return f"{trace} was removed while the job ran."
     if shutil.disk_usage(trace).free < 1 << 20:
         return f"the disk that holds {trace} is full."
     version = library and nccl_library.version_of(library)
@@ -140,28 +143,25 @@ def run(command: Sequence[str], output: str | os.PathLike[str] | None = None) ->
     earlier = _files_in(trace)
     ours = [name for name in environment if name.startswith("NCCL_PROF")]
     watch = _NcclWatch()
+    summary = problem = None
     try:
-        status = supervise(
-            forward(list(command), environment, ours),
-            environment,
-            watch if leads else lambda _: None,
-        )
+        launch = forward(list(command), environment, ours)
+        status = supervise(launch, environment, watch if leads else lambda _: None)
     except OSError as error:
         status = 127 if isinstance(error, FileNotFoundError) else 126
         problem = f"cannot run {command[0]}: {error.strerror}."
-    else:
-        if not leads:
-            return Finished(status, trace, None, None)
+    try:
         # Inside a launcher, this job's other ranks may have written before we looked.
-        if _files_in(trace) - earlier or (seat and earlier and watch.library):
-            try:
-                summary = summarise(trace, environment.get("NCCL_PROF_RUN"), seat)
-            except Error as error:
-                return Finished(status, trace, None, str(error))
-            return Finished(status, trace, summary, None)
-        problem = (
-            f"nothing was recorded: {unwritable or _why_nothing(trace, watch.library, status)}"
-        )
-    if is_new and seat is None and not unwritable and not any(trace.iterdir()):
-        trace.rmdir()
-    return Finished(status, trace, None, problem)
+        recorded = _files_in(trace) - earlier or (seat and earlier and watch.library)
+        if leads and recorded:
+            summary = summarise(trace, environment.get("NCCL_PROF_RUN"), seat)
+        elif leads and not problem:
+            problem = (
+                f"nothing was recorded: {unwritable or _why_nothing(trace, watch.library, status)}"
+            )
+    except Exception as error:  # Whatever goes wrong here, the job's exit status must get through.
+        problem = str(error) if isinstance(error, Error) else f"there is no summary: {error!r}"
+    if is_new and seat is None:
+        with contextlib.suppress(OSError):
+            trace.rmdir()  # Only if it is empty.
+    return Finished(status, trace, summary, problem)

@@ -1,8 +1,9 @@
 """Runs a job as if nothing stood between it and whoever started us."""
 
+import errno
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 _PASSED_ON = {
     signal.SIGHUP,
@@ -19,6 +20,20 @@ _FROM_TERMINAL = 0x80  # SI_KERNEL
 _TICK_SECONDS = 0.2
 
 
+def _spawn(command: list[str], environment: Mapping[str, str], blocked: Iterable[int]) -> int:
+    """Descriptors are inherited, since MPI ranks reach their launcher through one."""
+    restored = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these for itself.
+    try:
+        return os.posix_spawnp(
+            command[0], command, environment, setsigmask=blocked, setsigdef=restored
+        )
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no #! line, which a shell would run.
+    return _spawn(["/bin/sh", "-c", 'exec "$@"', "sh", *command], environment, blocked)
+
+
 def supervise(
     command: list[str], environment: Mapping[str, str], tick: Callable[[int], None]
 ) -> int:
@@ -29,14 +44,7 @@ def supervise(
     watched = {*_PASSED_ON, signal.SIGCHLD}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     try:
-        # Descriptors are inherited, since MPI ranks reach their launcher through one.
-        pid = os.posix_spawnp(
-            command[0],
-            command,
-            environment,
-            setsigmask=before,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these for itself.
-        )
+        pid = _spawn(command, environment, before)
         while True:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:

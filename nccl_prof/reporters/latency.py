@@ -23,6 +23,8 @@ _CLOCKS = {
 _SOURCES = {"replay": "Replayed from a tape of "}
 # So that a trace with many sizes still fits on a screen or two.
 _MOST_OPERATIONS = 6
+_MOSTLY = 0.9
+_WIDE = 90
 _SUMMARY_ROWS = 20
 _SUMMARY_CHANNELS = 4
 
@@ -36,7 +38,7 @@ def _rate(gb_per_s: float | None) -> str:
     if gb_per_s is None:
         return MISSING
     return (
-        "<.01"
+        f"{gb_per_s:.0e}".replace("e-0", "e-")
         if gb_per_s < 0.01
         else f"{gb_per_s:.{0 if gb_per_s >= 99.95 else 1 if gb_per_s >= 9.995 else 2}f}"
     )
@@ -50,6 +52,18 @@ def _size(row: Latency) -> str:
     if row.bytes is None:
         return MISSING
     return ("<=" if row.min_bytes != row.bytes else "") + format_bytes(row.bytes)
+
+
+def _is_partly_timed(row: Latency) -> bool:
+    return 0 < row.timed < _MOSTLY * row.calls
+
+
+def _calls(row: Latency) -> str:
+    return f"{row.timed:,}/{row.calls:,}" if _is_partly_timed(row) else f"{row.calls:,}"
+
+
+def _partly_timed(rows: Sequence[Latency]) -> str:
+    return " calls a/b: only a have a trusted time." if any(map(_is_partly_timed, rows)) else ""
 
 
 def _algorithm(row: Latency) -> str:
@@ -66,7 +80,7 @@ def _statistics(rows: Sequence[Latency], clock: str) -> list[Column]:
         return Column(title, [cell(row) for row in rows])
 
     return [
-        column("calls", lambda row: f"{row.calls:,}"),
+        column("calls", _calls),
         column(
             "p50",
             lambda r: _time(r.p50_ns) + "*" * (clock == "mixed" and r.timing in ("host", "mixed")),
@@ -94,6 +108,11 @@ def show_overview(terminal: Terminal, overview: Overview) -> None:
     )
     for note in overview.notes:
         terminal.paragraph(note.message, "yellow", label="! ")
+
+
+def _show_no_match(terminal: Terminal, overview: Overview, message: str) -> None:
+    first, last = (format_ns(ns or 0) for ns in (overview.first_call_ns, overview.last_call_ns))
+    terminal.paragraph(f"{message} The trace's calls run from {first} to {last}.")
 
 
 def _costliest(rows: list[_Row], limit: int) -> list[_Row]:
@@ -132,13 +151,14 @@ def show_report(terminal: Terminal, report: Report, limit: int) -> None:
     show_overview(terminal, report.overview)
     if not report.operations:
         terminal.blank()
-        terminal.paragraph("No operation matches the filters.")
+        _show_no_match(terminal, report.overview, "No operation matches the filters.")
         return
     _show_operations(terminal, report.operations, limit)
     terminal.blank()
     terminal.paragraph(
         f"{_CLOCKS[_clock(report.operations)]}, and include waiting for other ranks. "
-        "Each rank's call counts. queued: median from call to start. Bandwidths are GB/s at p50.",
+        "Each rank's call counts. queued: median from call to start. Bandwidths are GB/s at p50."
+        + _partly_timed(report.operations),
         "dim",
     )
 
@@ -164,8 +184,8 @@ def _show_operation_channels(
         Column("last", [_share(row.finished_last) for row in rows]),
         Column("vs", [_share(row.vs_median, "+") for row in rows]),
     ]
-    if any(row.suspect for row in rows):
-        columns[2] = Column("calls", [f"{row.calls:,}" + "!" * bool(row.suspect) for row in rows])
+    if terminal.width >= _WIDE:
+        columns.insert(-4, Column("algbw", [_rate(row.algbw_gb_per_s) for row in rows]))
     terminal.table(columns)
 
 
@@ -180,7 +200,7 @@ def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None
     show_overview(terminal, report.overview)
     if not report.channels:
         terminal.blank()
-        terminal.paragraph("No channel was reported for these operations.")
+        _show_no_match(terminal, report.overview, "No operation with channels matches the filters.")
         return
     across = _by_operation(report.across_ranks)
     groups = sorted(
@@ -197,13 +217,10 @@ def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None
             f"... and {hidden:,} more that took less time. "
             "Choose with --comm, --op and --size, or show all with --limit 0."
         )
-    suspects = (
-        " !: some are suspect, and left out." if any(r.suspect for r in report.channels) else ""
-    )
     terminal.paragraph(
         f"{_CLOCKS[clock]}. skew: median start after the operation's first channel. last: how "
         "often it finished last. vs: p50 against the median channel's. busbw: the operation's "
-        f"GB/s, were every channel like this one.{suspects}",
+        f"GB/s, were every channel like this one.{_partly_timed(report.channels)}",
         "dim",
     )
 

@@ -8,6 +8,10 @@ from nccl_prof.units import counted
 
 
 def show_rows(terminal: Terminal, answer: Answer) -> None:
+    if answer.columns[-1:] == ["explain_value"]:
+        for line in "".join(row[-1] for row in answer.rows).splitlines():
+            terminal.line(line)
+        return
     columns = []
     for index, name in enumerate(answer.columns):
         values = [row[index] for row in answer.rows]

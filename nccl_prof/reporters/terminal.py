@@ -39,12 +39,15 @@ class Terminal:
     def width(self) -> int:
         return self._console.width
 
+    def _printable(self, text: str) -> str:
+        return text if self._console.encoding.startswith("utf") else text.replace("µ", "u")
+
     def blank(self) -> None:
         self._console.print()
 
     def line(self, text: str, style: str = "") -> None:
         """Never wrapped, so that a path or a row can be copied."""
-        self._console.print(Text(harmless(text), style), soft_wrap=True)
+        self._console.print(Text(self._printable(harmless(text)), style), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", label: str = "") -> None:
         room = max(self.width - len(label), 20)
@@ -73,4 +76,4 @@ class Terminal:
     def table(self, columns: Sequence[Column]) -> None:
         heading, *rows = self.layout(columns)
         self.line(heading, "bold")
-        self._console.file.writelines(row + "\n" for row in rows)
+        self._console.file.writelines(self._printable(row) + "\n" for row in rows)

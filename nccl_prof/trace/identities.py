@@ -1,5 +1,6 @@
 """Rows for the small tables that say who took part."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from nccl_prof.errors import Error
@@ -92,6 +93,9 @@ def add_comms(tables: Tables, comms: list[Comm], names: Mapping[str, str]) -> No
     if unknown := names.keys() - {comm.name for comm in comms}:
         known = ", ".join(comm.name for comm in comms[:12])
         raise Error(f"no communicator is named {min(unknown)!r}. This trace has: {known}.")
+    uses = Counter(names.get(comm.name, comm.name) for comm in comms)
+    if taken := [new for new in names.values() if uses[new] > 1]:
+        raise Error(f"two communicators would be named {taken[0]!r}. Choose another name.")
     for number, comm in enumerate(comms):
         tables.add_row(
             "comms",

@@ -35,6 +35,8 @@ def replay(tape: Path, output: Path, plugin: Path) -> Played:
         "nccl_version": _version_in_name(files[0].resolve().parent.name),
         "unix_offset_ns": time.time_ns() - began_ns,
     }
+    if output.is_file():
+        raise InputError(f"{output} is a file, and a trace needs a folder.")
     try:
         output.mkdir(parents=True, exist_ok=True)
         with (
