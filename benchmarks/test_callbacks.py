@@ -15,7 +15,10 @@ from peers import inspector_settings, load_cuda_stand_ins
 ABI = 5
 CHANNELS = (1, 8, 32)
 OPS_PER_ROUND = 1000
-ROUNDS = 500  # The best counts: a shared machine slows whole seconds of rounds at a time.
+ROUNDS = 100
+# A shared machine slows whole seconds at a time, so the plugins take turns, and the best round
+# counts.
+TURNS = 5
 # Lets every plugin's writer catch up, so that none looks cheap by dropping records.
 PAUSE_SECONDS = 0.005
 
@@ -42,11 +45,12 @@ def plugins(folder, do_nothing, peer):
 
 @pytest.mark.parametrize("name", ["do-nothing", "nccl-prof", "peer"])
 @pytest.mark.parametrize("channels", CHANNELS)
-def test_cost(benchmark, plugins, name, channels):
+@pytest.mark.parametrize("turn", range(TURNS))
+def test_cost(benchmark, plugins, name, channels, turn):
     if name not in plugins:
         pytest.skip("name a plugin with --peer")
     plugin = plugins[name]
-    context = plugin.init(channels, None, 1, 2, 0)
+    context = plugin.init(100 * turn + channels, None, 1, 2, 0)
     assert context, "the plugin refused to start"
     seqs = itertools.count(0, OPS_PER_ROUND)
     benchmark.group = f"{OPS_PER_ROUND} operations of {channels} channels"
@@ -57,7 +61,8 @@ def test_cost(benchmark, plugins, name, channels):
         warmup_rounds=20,
     )
     plugin.finalize(context)
-    best_ns[name, channels] = benchmark.stats["min"] * 1e9 / OPS_PER_ROUND
+    cost_ns = benchmark.stats["min"] * 1e9 / OPS_PER_ROUND
+    best_ns[name, channels] = min(cost_ns, best_ns.get((name, channels), cost_ns))
 
 
 @pytest.mark.parametrize("channels", CHANNELS)

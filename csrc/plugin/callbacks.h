@@ -31,7 +31,7 @@ struct Slot {
 };
 
 template <class Record>
-[[gnu::noinline]] Slot<Record> claim_slowly(Lane<Record> Producer::* which) {
+[[gnu::noinline, gnu::cold]] Slot<Record> claim_slowly(Lane<Record> Producer::* which) {
   Engine* running = engine.load(std::memory_order_acquire);
   Producer* producer = running != nullptr ? producers::find_or_adopt() : nullptr;
   if (producer == nullptr) {
@@ -54,11 +54,11 @@ template <class Record>
 }
 
 // Counts a record that is lost, and returns the handle for its children.
-Handle drop(Handle handle, Unit unit);
-void identify(Context& context, uint64_t comm_id, int rank, const char* name);
+[[gnu::cold]] Handle drop(Handle handle, Unit unit);
+[[gnu::cold]] void identify(Context& context, uint64_t comm_id, int rank, const char* name);
 // Whether the filters keep an operation. Every rank comes to the same answer.
-Fate filter(const Context& context, const IssueRecord& op);
-bool is_too_small(const Context& context, const IssueRecord& record);
+[[gnu::cold]] Fate filter(const Context& context, const IssueRecord& op);
+[[gnu::cold]] bool is_too_small(const Context& context, const IssueRecord& record);
 void anchor(Handle channel);
 
 [[gnu::always_inline]] inline uint32_t count_up(std::atomic<uint32_t>& counter) {
@@ -142,7 +142,7 @@ template <int V>
   }
   const Handle kernel(event.group);
   record->parent = call;
-  record->ticks = call.kind() == Kind::kCall ? 0 : clock::ticks();
+  record->ticks = likely(call.kind() == Kind::kCall) ? 0 : clock::ticks();
   record->count = event.count;
   record->seq_or_stream = seq;
   record->user_tag = event.user_tag;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "plugin/likely.h"
+
 namespace ncclprof::plugin::clock {
 
 // Both are set before the first context exists, and not again.
@@ -25,7 +27,7 @@ void choose_source();
 }
 
 [[gnu::always_inline]] inline uint64_t ticks() {
-  return use_cycle_counter ? cycles() : static_cast<uint64_t>(now_ns());
+  return likely(use_cycle_counter) ? cycles() : static_cast<uint64_t>(now_ns());
 }
 
 class Converter {

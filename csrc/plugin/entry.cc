@@ -112,9 +112,14 @@ int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
     *handle = begin_kernel(owner).opaque();
     return abi::kSuccess;
   }
-  return dispatch<V, abi::kKernelCh, abi::kColl, abi::kCollApi, abi::kP2p, abi::kP2pApi, abi::kProxyStep, abi::kProxyOp,
-                  abi::kNetPlugin, abi::kKernelPhase, abi::kKernelLaunch, abi::kProxyCtrl, abi::kCeColl>(owner, handle,
-                                                                                                         *descriptor);
+  if (likely(descriptor->type == abi::kColl)) {
+    return start_as<V, abi::kColl>(owner, handle, *descriptor);
+  }
+  if (V >= 5 && likely(descriptor->type == uint64_t{abi::kCollApi})) {
+    return start_as<V, abi::kCollApi>(owner, handle, *descriptor);
+  }
+  return dispatch<V, abi::kKernelCh, abi::kP2p, abi::kP2pApi, abi::kProxyStep, abi::kProxyOp, abi::kNetPlugin,
+                  abi::kKernelPhase, abi::kKernelLaunch, abi::kProxyCtrl, abi::kCeColl>(owner, handle, *descriptor);
 }
 
 template <int V>

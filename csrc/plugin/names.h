@@ -25,7 +25,7 @@ constexpr Name kFirstDtype = kFirstFunc + abi::kFuncs.size();
 // Each entry is a pointer shifted left by 8, and its Name. Only pointers to constants get here.
 inline std::array<std::atomic<uint64_t>, 4096> constants;
 
-Name find_by_content(const char* text);
+[[gnu::cold]] Name find_by_content(const char* text);
 
 [[gnu::always_inline]] inline Name of(const char* text) {
   // A null pointer finds an empty entry, and so kNone.
