@@ -37,7 +37,7 @@ class Handle {
  public:
   Handle() = default;
   constexpr Handle(Kind kind, uint32_t context, uint32_t number = 0, uint8_t aux = 0)
-      : bits_(at(kind, kKindShift) | at(aux, kAuxShift) | at(context, kContextShift) | number) {}
+      : bits_(at(static_cast<uint64_t>(kind), kKindShift) | at(aux, kAuxShift) | at(context, kContextShift) | number) {}
   explicit Handle(const void* opaque) : bits_(reinterpret_cast<uint64_t>(opaque)) {}
 
   // NOLINTNEXTLINE(performance-no-int-to-ptr): NCCL only stores it.
@@ -61,10 +61,7 @@ class Handle {
   static constexpr unsigned kFateShift = 58;
   static constexpr unsigned kKindShift = 60;
 
-  template <class T>
-  static constexpr uint64_t at(T value, unsigned shift) {
-    return static_cast<uint64_t>(value) << shift;
-  }
+  static constexpr uint64_t at(uint64_t value, unsigned shift) { return value << shift; }
   [[nodiscard]] Handle replace(uint64_t mask, unsigned shift, uint64_t value) const {
     Handle result = *this;
     result.bits_ = (bits_ & ~(mask << shift)) | (value << shift);
