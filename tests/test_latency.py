@@ -9,7 +9,7 @@ import pytest
 
 import nccl_prof
 import tape_facts
-from programs import TAPE_NAMES, cli, synthetic
+from programs import TAPE_NAMES, cli, job, synthetic
 from scripted import Script, play
 
 LATE = "2.32.7-v7-late-gpu-4threads"
@@ -224,3 +224,18 @@ def test_a_size_as_it_is_printed_works_as_a_filter(replay):
     assert "3.01 MiB" in printed
     for size, row in zip(printed, trace.report().operations, strict=True):
         assert row in trace.report(size=size).operations
+
+
+def test_ranks_on_different_releases_list_them_all(tmp_path):
+    source = """
+        plugin = Plugin(PLUGIN, 5)
+        for rank, version in enumerate((22809, 23007)):
+            played = plugin.add_process(
+                source="test", host="h", run_id="r", pid=rank, nccl_version=version
+            )
+            plugin.play(played)
+            plugin.init(1, None, 1, 2, rank)
+            plugin.flush(played, True)
+        """
+    job(source, tmp_path)
+    assert nccl_prof.open(tmp_path).overview.nccl_version == "2.28.9, 2.30.7"

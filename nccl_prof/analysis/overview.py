@@ -52,8 +52,8 @@ def overview(database: Database) -> Overview:
             (SELECT count(*) FROM ops),
             (SELECT coalesce(sum(count), 0) FROM losses WHERE reason IN ({reasons})),
             (SELECT min(call_ns) FROM ops), (SELECT max(call_ns) FROM ops),
-            max(last_seen_ns), min(source), string_agg(DISTINCT nccl_version, ',
-                ' ORDER BY nccl_version)
+            max(last_seen_ns), min(source),
+            string_agg(DISTINCT nccl_version, ', ' ORDER BY nccl_version)
         FROM processes""").fetchall()
     checks = (
         _runs,
