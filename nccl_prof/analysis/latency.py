@@ -110,8 +110,8 @@ def _describe_groups(database: Database, only: Condition) -> dict[int, _Group]:
     rows = database.execute(
         f"""
         SELECT size_group, name, n_ranks, func, min(least), max(most), sum(total) / sum(n),
-            string_agg(DISTINCT algo, '+' ORDER BY algo), string_agg(DISTINCT proto,
-                '+' ORDER BY proto)
+            string_agg(DISTINCT algo, '+' ORDER BY algo),
+            string_agg(DISTINCT proto, '+' ORDER BY proto)
         FROM (
             SELECT size_group, comm, func, algo, proto, count(*) AS n,
                 min(bytes) AS least, max(bytes) AS most, sum(bytes) AS total
@@ -171,8 +171,8 @@ def operation_latency(database: Database, only: Condition) -> list[Latency]:
         f"""
         SELECT size_group, {_STATISTICS} FROM (
             SELECT size_group, duration_ns AS took_ns,
-                CASE WHEN start_ns IS NOT NULL THEN greatest(start_ns - call_ns,
-                    0) END AS queued_ns,
+                CASE WHEN start_ns IS NOT NULL THEN greatest(start_ns - call_ns, 0) END
+                    AS queued_ns,
                 CASE WHEN duration_ns IS NOT NULL THEN timing = 'host' END AS on_host
             FROM {_chosen(only)}
         ) GROUP BY size_group ORDER BY size_group""",

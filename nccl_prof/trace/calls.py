@@ -74,9 +74,8 @@ def join_calls(context: Context) -> Calls:
     }
     if len(context.user_tags) or calls["user_tag"].any():
         columns["user_tag"] = np.zeros(len(number), np.int64)
-        columns["user_tag"][lookup(ops["number"], context.user_tags[:, 0])] = context.user_tags[
-            :, 1
-        ]
+        tagged, tags = context.user_tags.T
+        columns["user_tag"][lookup(ops["number"], tagged)] = tags
     linked = lookup(ops["number"], context.call_links[:, 0])
     cancelled = context.detail("cancel")["number"]
     if len(linked) + len(calls["number"]) + len(cancelled) == 0:
