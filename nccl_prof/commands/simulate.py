@@ -14,7 +14,8 @@ def simulate(
     workload: Annotated[
         str,
         Argument(
-            metavar="WORKLOAD", help="A TOML file; ddp, fsdp, 3d or moe; or a trace to run again."
+            metavar="WORKLOAD",
+            help="A TOML file; ddp, fsdp, 3d, 1f1b or moe; or a trace to run again.",
         ),
     ],
     output: Annotated[

@@ -27,7 +27,7 @@ def check_time(value: Any) -> str:
     return str(value)
 
 
-def parse_world_ranks(value: Any, n_ranks: int) -> tuple[int, ...]:
+def parse_world_ranks(value: Any, n_ranks: int, owner: str = "The job") -> tuple[int, ...]:
     """Parse a number, a list or text such as "0,4-7" into sorted ranks with no repeats."""
     parts = value if isinstance(value, list | tuple | range) else [value]
     if len(parts) == 0 or not all(isinstance(part, str | numbers.Integral) for part in parts):
@@ -35,7 +35,7 @@ def parse_world_ranks(value: Any, n_ranks: int) -> tuple[int, ...]:
     ranks: list[int] = []
     for first, last in sorted(pair for part in parts for pair in parse_ranks(str(part))):
         if last >= n_ranks:
-            raise Error(f"there is no rank {last}. The job's ranks are 0 to {n_ranks - 1}.")
+            raise Error(f"there is no rank {last}. {owner}'s ranks are 0 to {n_ranks - 1}.")
         first_new = max(first, ranks[-1] + 1) if ranks else first  # Ranges may overlap.
         ranks.extend(range(first_new, last + 1))
     return tuple(ranks)

@@ -8,11 +8,19 @@ import numpy as np
 from nccl_base.operations import Op
 from nccl_base.units import format_ranks
 from nccl_sim import _host
+from nccl_sim.engine import scaling
+from nccl_sim.engine.editing import (
+    actions_of_fault,
+    add_time,
+    assign,
+    capped_ns,
+    editable_copy,
+    tasks_of,
+)
 from nccl_sim.engine.groups import start_offsets
 from nccl_sim.engine.lowering import JobSetup
 from nccl_sim.engine.program import (
     DRAG_DEFAULTS,
-    MAX_DURATION_NS,
     NEVER,
     NONE,
     RECV,
@@ -20,7 +28,6 @@ from nccl_sim.engine.program import (
     SLICED_FUNCS,
     SYNC_ALL,
     ActionFlag,
-    Columns,
     Program,
     TableBuilder,
     TaskFlag,
@@ -93,38 +100,18 @@ def extra_items(
     ]
 
 
-def _assign(table: Columns, name: str, rows: Array, values: Array | int) -> None:
-    """Set some rows in a copy of a column, because the healthy program shares the original."""
-    table[name] = table[name].copy()
-    table[name][rows] = values
-
-
-def _capped_ns(duration_ns: Array | int) -> Array:
-    capped: Array = np.minimum(duration_ns, MAX_DURATION_NS).astype(np.int64)
-    return capped
-
-
 class _Injector:
     """Applies faults to a copy of a program. It refuses a fault that could have no effect."""
 
     def __init__(self, setup: JobSetup, healthy: Program) -> None:
         self._setup = setup
         self._healthy = healthy
-        self._faulty = Program(dict(healthy.actions), dict(healthy.tasks), dict(healthy.matches))
+        self._faulty = editable_copy(healthy)
         self._drags = TableBuilder(DRAG_DEFAULTS)
         self._drag_faults: list[Array] = []
 
     def _actions_of(self, fault: PlannedFault, nccl_only: bool = True) -> Array:
-        """Return the actions that the fault's ranks run on its communicator, except captures."""
-        actions = self._healthy.actions
-        chosen = actions["flags"] & ActionFlag.CAPTURE == 0
-        if fault.ranks is not None:
-            chosen &= np.isin(actions["rank"], fault.ranks)
-        if fault.comm is not None:
-            chosen &= np.isin(actions["member"], self._setup.members(fault.comm))
-        if nccl_only:
-            chosen &= actions["member"] != NONE
-        return np.flatnonzero(chosen)
+        return actions_of_fault(self._setup, self._healthy, fault, nccl_only)
 
     def _first_of_each_rank(self, fault: PlannedFault, actions: Array, noun: str) -> Array:
         """Pick each rank's first action, or raise an error that a rank has no `noun`."""
@@ -134,19 +121,6 @@ class _Injector:
             raise fault.place.error(f"rank {format_ranks(missing)} has no {noun}{where}.")
         firsts: Array = actions[first]
         return firsts
-
-    def _tasks_of(self, actions: Array) -> tuple[Array, Array]:
-        """Return the tasks of these actions, and each task's member."""
-        counts = self._healthy.actions["n_tasks"][actions]
-        offsets = self._healthy.actions["first_task"][actions] - start_offsets(counts)
-        member = np.repeat(self._healthy.actions["member"][actions], counts)
-        return np.repeat(offsets, counts) + np.arange(counts.sum()), member
-
-    def _delay(self, column: str, actions: Array, extra_ns: Array | int) -> None:
-        before_ns = self._faulty.actions[column][actions]
-        after_ns = _capped_ns(before_ns) + _capped_ns(extra_ns)
-        # The maximum keeps a time of NEVER, which the cap would shorten.
-        _assign(self._faulty.actions, column, actions, np.maximum(before_ns, after_ns))
 
     def add_straggler(self, fault: PlannedFault) -> None:
         """Add the fault's delay once a step, and stretch all of the rank's work by its factor.
@@ -167,8 +141,13 @@ class _Injector:
                 # Both halves of an unknown cause must delay the same operation.
                 candidates = np.concatenate([np.union1d(busy, self._actions_of(fault)), actions])
             first = self._first_of_each_rank(fault, candidates, "work")
-            self._delay(column, first, fault.delay_ns // len(columns))
-            self._delay(column, busy, healthy[column][busy] * (fault.factor - 1) / len(columns))
+            add_time(self._faulty.actions, column, first, fault.delay_ns // len(columns))
+            add_time(
+                self._faulty.actions,
+                column,
+                busy,
+                healthy[column][busy] * (fault.factor - 1) / len(columns),
+            )
         if not fault.delay_ns and not any(healthy[column][actions].any() for column in columns):
             needed = "host" if fault.cause is Cause.HOST else "compute"
             raise fault.place.error(
@@ -179,7 +158,7 @@ class _Injector:
         self, fault: PlannedFault, match: Array, channels: Array, sender: Array | int
     ) -> None:
         transfer_ns = self._healthy.matches["transfer_ns"][match]
-        slowdown_ns = _capped_ns(transfer_ns * (fault.factor - 1) + fault.delay_ns)
+        slowdown_ns = capped_ns(transfer_ns * (fault.factor - 1) + fault.delay_ns)
         extra_ns = NEVER if fault.kind is FaultKind.HANG else slowdown_ns
         self._drags.add(
             len(match), match=match, channels=channels, extra_ns=extra_ns, sender=sender
@@ -189,7 +168,7 @@ class _Injector:
     def add_slow_channel(self, fault: PlannedFault) -> None:
         """Slow one channel, in every operation of the fault's ranks that uses it."""
         tasks = self._healthy.tasks
-        task, _ = self._tasks_of(self._actions_of(fault))
+        task, _ = tasks_of(self._healthy, self._actions_of(fault))
         task = task[tasks["flags"][task] & TaskFlag.TO_SELF == 0]
         match = np.unique(tasks["match"][task])
         used = self._healthy.matches["channels"][match]
@@ -205,7 +184,7 @@ class _Injector:
     def add_slow_link(self, fault: PlannedFault) -> None:
         """Slow the channels on which the fault's ranks send over the network."""
         layout, tasks, matches = self._setup.layout, self._healthy.tasks, self._healthy.matches
-        task, member = self._tasks_of(self._actions_of(fault))
+        task, member = tasks_of(self._healthy, self._actions_of(fault))
         match, func = tasks["match"][task], tasks["func"][task]
         # A send uses the rank's NIC on all its channels, and a collective only on some.
         is_send = func == SEND
@@ -230,7 +209,7 @@ class _Injector:
         actions = self._actions_of(fault)
         collectives = actions[tasks["func"][first_task[actions]] < SEND]
         task = first_task[self._first_of_each_rank(fault, collectives, "collective")]
-        _assign(self._faulty.matches, "transfer_ns", tasks["match"][task], NEVER)
+        assign(self._faulty.matches, "transfer_ns", tasks["match"][task], NEVER)
         if fault.bytes is None:
             self._call_another_collective(task)
             return
@@ -239,38 +218,38 @@ class _Injector:
         count = np.maximum(fault.bytes // n_slices // dtype_bytes(tasks["dtype"][task]), 1)
         if (count == tasks["count"][task]).any():
             raise fault.place.error("the other ranks give this size too. Choose another.", "bytes")
-        _assign(self._faulty.tasks, "count", task, count)
+        assign(self._faulty.tasks, "count", task, count)
 
     def _call_another_collective(self, task: Array) -> None:
         """Turn an AllReduce into an AllGather, and any other collective into an AllReduce."""
         tasks, matches = self._healthy.tasks, self._faulty.matches
         all_reduce, all_gather = func_index(Op.ALL_REDUCE), func_index(Op.ALL_GATHER)
         other_func = np.where(tasks["func"][task] == all_reduce, all_gather, all_reduce)
-        _assign(self._faulty.tasks, "func", task, other_func)
+        assign(self._faulty.tasks, "func", task, other_func)
         # Each task gets a copy of its match with RING, the only algorithm for every collective.
         first_copy = len(matches["algo"])
         copies = {name: column[tasks["match"][task]] for name, column in matches.items()}
         copies["algo"][:] = _host.ALGOS.index("RING")
         matches.update({name: np.append(matches[name], copies[name]) for name in copies})
-        _assign(self._faulty.tasks, "match", task, first_copy + np.arange(len(task)))
+        assign(self._faulty.tasks, "match", task, first_copy + np.arange(len(task)))
 
     def add_hang(self, fault: PlannedFault) -> None:
         """Hang each rank at its first operation of the step. `extra_items` makes a deadlock."""
         actions = self._first_of_each_rank(fault, self._actions_of(fault), "operation")
         if fault.cause is Cause.DEAD:
-            _assign(self._faulty.actions, "sync", actions, SYNC_ALL)
+            assign(self._faulty.actions, "sync", actions, SYNC_ALL)
         if fault.cause in (Cause.ABSENT, Cause.DEAD):
-            _assign(self._faulty.actions, "host_ns", actions, NEVER)
+            assign(self._faulty.actions, "host_ns", actions, NEVER)
         elif fault.cause is Cause.QUEUED:
-            _assign(self._faulty.actions, "gpu_ns", actions, NEVER)
+            assign(self._faulty.actions, "gpu_ns", actions, NEVER)
         elif fault.cause is Cause.MISMATCH:
             self._add_mismatch(fault)
         elif fault.cause is Cause.STALLED and fault.peer is not None:
             self.add_slow_link(fault)
         elif fault.cause is Cause.STALLED:
-            task, _ = self._tasks_of(actions)
+            task, _ = tasks_of(self._healthy, actions)
             flags = self._faulty.tasks["flags"][task] | TaskFlag.STALLS
-            _assign(self._faulty.tasks, "flags", task, flags)
+            assign(self._faulty.tasks, "flags", task, flags)
 
     def add_data_quality_fault(self, fault: PlannedFault) -> None:
         """Flag the operations that lose records or overrun. The other causes need no flag."""
@@ -278,7 +257,7 @@ class _Injector:
             actions = self._actions_of(fault)
             self._first_of_each_rank(fault, actions, "operation")  # Refuses a rank that has none.
             flags = self._faulty.actions["flags"][actions] | flag
-            _assign(self._faulty.actions, "flags", actions, flags)
+            assign(self._faulty.actions, "flags", actions, flags)
 
     def finish(self) -> Program:
         """Return the faulty program, in which each match points to its own run of drags."""
@@ -297,8 +276,12 @@ class _Injector:
 
 
 def inject(setup: JobSetup, healthy: Program, faults: Sequence[PlannedFault]) -> Program:
-    """Return a copy of a program with these faults in it."""
-    injector = _Injector(setup, healthy)
+    """Return a copy of a program with these faults in it. `Imbalance` adds its own afterwards."""
+    # The faults that scale the job's work come first, so that the others act on the scaled work.
+    program = healthy
+    for fault in filter(scaling.scales_work, faults):
+        program = scaling.scale_work(setup, program, fault)
+    injector = _Injector(setup, program)
     add_by_kind = {
         FaultKind.STRAGGLER: injector.add_straggler,
         FaultKind.SLOW_CHANNEL: injector.add_slow_channel,
@@ -307,5 +290,6 @@ def inject(setup: JobSetup, healthy: Program, faults: Sequence[PlannedFault]) ->
         FaultKind.DATA_QUALITY: injector.add_data_quality_fault,
     }
     for fault in faults:
-        add_by_kind[fault.kind](fault)
+        if not scaling.scales_work(fault):
+            add_by_kind[fault.kind](fault)
     return injector.finish()

@@ -179,7 +179,9 @@ def run_job(scenario: Scenario, plugin: _host.Plugin, identity: RunIdentity) -> 
     n_steps = 0
     for program in scenario.programs:
         simulator = simulator or job.open()
-        if not simulator.run(program.actions, program.tasks, program.matches, program.drags):
+        if not simulator.run(
+            program.actions, program.tasks, program.scheduled_matches, program.drags
+        ):
             break
         if simulator.totals.last_end_ns > limits.MAX_RUN_NS:
             raise Error(

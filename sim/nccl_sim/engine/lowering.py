@@ -151,9 +151,12 @@ def _lower_p2p(
         return tasks, {}
     receivers = members - layout.rank[members] + peer
     is_alltoall = call.op is Op.ALL_TO_ALL
-    return tasks, transfers.send_matches(
+    matches = transfers.send_matches(
         setup.machine, layout, members, receivers, size, is_alltoall, call.channels
     )
+    if is_alltoall:
+        matches["alltoall_channels"] = np.full(len(members), call.channels)
+    return tasks, matches
 
 
 def _lower_kernel(setup: JobSetup, calls: tuple[Call, ...]) -> _Kernel | None:

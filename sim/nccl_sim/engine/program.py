@@ -59,9 +59,12 @@ TASK_DEFAULTS = {
     **dict.fromkeys(["match", "func", "dtype", "count", "peer", "flags"], 0),
     "graph": NONE,
 }
-MATCH_DEFAULTS = dict.fromkeys(
-    ["n_parties", "transfer_ns", "net_bytes", "channels", "algo", "proto"], 0
-)
+MATCH_DEFAULTS = {
+    **dict.fromkeys(["n_parties", "transfer_ns", "net_bytes", "channels", "algo", "proto"], 0),
+    # The scheduler does not read this. For a send of an all-to-all, it is the `channels` that the
+    # workload asked for, or 0 if it left that to the model. A fault needs it to resize the send.
+    "alltoall_channels": NONE,
+}
 DRAG_DEFAULTS = dict.fromkeys(["match", "channels", "extra_ns", "sender"], 0)
 
 
@@ -93,6 +96,13 @@ class Program:
     drags: Columns = field(default_factory=dict)
     # Each drag's PlannedFault. A live run needs it, because it cannot use the modelled delays.
     drag_faults: Array | None = None
+
+    @property
+    def scheduled_matches(self) -> Columns:
+        """Return the columns of `matches` that the scheduler reads."""
+        return {
+            name: column for name, column in self.matches.items() if name != "alltoall_channels"
+        }
 
 
 class TableBuilder:

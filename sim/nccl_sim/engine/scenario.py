@@ -9,14 +9,16 @@ import numpy as np
 from nccl_base.operations import Op
 from nccl_sim import limits
 from nccl_sim.engine import injection
+from nccl_sim.engine.imbalance import Imbalance
 from nccl_sim.engine.lowering import JobSetup, lower, make_setup
 from nccl_sim.engine.program import NEVER, NONE, Program
 from nccl_sim.engine.releases import Release
 from nccl_sim.model.layout import Layout
 from nccl_sim.model.machine import Machine
+from nccl_sim.workload.definition import FaultKind
 from nccl_sim.workload.faults import Cause, PlannedFault
 from nccl_sim.workload.plan import Plan
-from nccl_sim.workload.steps import Item, ItemKind
+from nccl_sim.workload.steps import Item, ItemKind, walk_items
 
 _Case = tuple[Op, int, int, int]  # An operation, its nodes, its GPUs per node, and its bytes.
 _MakeProgram = Callable[[tuple[PlannedFault, ...], bool], Program]
@@ -58,6 +60,10 @@ class StepPrograms:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        # An imbalance differs in every step, so it is added to the shared program each time.
+        self._shared_faults = tuple(
+            fault for fault in plan.faults if fault.kind is not FaultKind.IMBALANCE
+        )
         self._extra_comms = injection.extra_comms(plan)
         node = np.arange(plan.n_ranks) // plan.gpus_per_node
         families = [*plan.comms.values(), *self._extra_comms.values()]
@@ -72,7 +78,7 @@ class StepPrograms:
         extra_items = {
             fault: injection.extra_items(plan, fault, self._extra_comms) for fault in plan.faults
         }
-        has_graphs = any(item.kind is ItemKind.GRAPH for item in _walk(plan.items))
+        has_graphs = any(item.kind is ItemKind.GRAPH for item in walk_items(plan.items))
 
         @lru_cache(maxsize=2)
         def lowered(faults_with_items: tuple[PlannedFault, ...], captures_graphs: bool) -> Program:
@@ -89,24 +95,32 @@ class StepPrograms:
     def best_and_worst_case(self) -> list[Program]:
         """Return a first step with no fault, and a first step with every fault."""
         make_program = self._program_maker()
-        return [make_program((), True), make_program(self._plan.faults, True)]
+        return [make_program((), True), make_program(self._shared_faults, True)]
 
     def __iter__(self) -> Iterator[Program]:
         plan, make_program = self._plan, self._program_maker()
         # Try every fault at once, so that a mistake in a late fault shows before the run starts.
-        self._validate(make_program(plan.faults, True))
-        is_active = {fault: self._active_steps(index) for index, fault in enumerate(plan.faults)}
+        self._validate(make_program(self._shared_faults, True))
+        seeds = {fault: [plan.seed, index] for index, fault in enumerate(plan.faults)}
+        is_active = {
+            fault: self._active_steps(fault, seeds[fault]) for fault in self._shared_faults
+        }
+        imbalances = [
+            Imbalance(fault, plan.n_ranks, seeds[fault], make_program(self._shared_faults, True))
+            for fault in plan.faults
+            if fault.kind is FaultKind.IMBALANCE
+        ]
         for step in range(plan.n_steps):
-            faults = tuple(fault for fault in plan.faults if is_active[fault][step])
-            yield make_program(faults, step == 0)
+            faults = tuple(fault for fault in self._shared_faults if is_active[fault][step])
+            program = make_program(faults, step == 0)
+            for imbalance in imbalances:
+                program = imbalance.add_to(program, step)
+            yield program
 
-    def _active_steps(self, fault_index: int) -> np.ndarray:
-        fault = self._plan.faults[fault_index]
-        active = fault.active_steps(self._plan.n_steps, [self._plan.seed, fault_index])
+    def _active_steps(self, fault: PlannedFault, seed: list[int]) -> np.ndarray:
+        active = fault.schedule.active_steps(self._plan.n_steps, seed)
         if not active.any():
-            raise fault.place.error(
-                "with this seed it strikes in no step. Raise it.", "probability"
-            )
+            raise fault.never_strikes_error()
         return active
 
     def _validate(self, program: Program) -> None:
@@ -131,12 +145,6 @@ def _finite_ns(times_ns: np.ndarray) -> np.ndarray:
     return np.where(times_ns == NEVER, 0, times_ns).astype(float)
 
 
-def _walk(items: Iterable[Item]) -> Iterator[Item]:
-    for item in items:
-        yield item
-        yield from _walk(item.body)
-
-
 def uncalibrated(machine: Machine, cases: Iterable[_Case]) -> dict[str, list[str]]:
     """List, for each operation, what lies outside the range that the machine was calibrated on."""
     found: dict[str, list[str]] = {}
@@ -149,7 +157,7 @@ def uncalibrated(machine: Machine, cases: Iterable[_Case]) -> dict[str, list[str
 
 def _cases(setup: JobSetup, items: Iterable[Item]) -> Iterator[_Case]:
     layout = setup.layout
-    for call in (call for item in _walk(items) for call in item.calls if call.comm.size > 1):
+    for call in (call for item in walk_items(items) for call in item.calls if call.comm.size > 1):
         comm = layout.comm[setup.first_member[call.comm]]
         yield call.op, int(layout.n_nodes[comm]), int(layout.gpus_per_node[comm]), call.bytes
 

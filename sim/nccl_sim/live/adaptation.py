@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from math import prod
 from typing import NamedTuple
 
 from nccl_base.errors import Error
-from nccl_base.operations import Algo, Proto
+from nccl_base.operations import Algo, Op, Proto
 from nccl_base.units import format_bytes, named_ranks
 from nccl_sim import limits
 from nccl_sim.workload.definition import FaultKind
 from nccl_sim.workload.faults import Cause, PlannedFault
 from nccl_sim.workload.plan import FaultLike, Plan, WorkloadLike, make_plan, stated_shape
-from nccl_sim.workload.steps import Call, Item
+from nccl_sim.workload.steps import Call, Item, walk_items
 
 # With no launcher, a job gets this many threads, or the second number if its communicators need it.
 _DEFAULT_THREADS = 4
@@ -21,6 +22,11 @@ _MAX_COMM_NAMES = 128
 _ONLY_RINGS_NOTE = (
     "Every collective ran as RING/SIMPLE, whatever algo and proto the workload gives."
 )
+_WHY_NOT_LIVE: dict[FaultKind | Cause | None, str] = {
+    FaultKind.DATA_QUALITY: "data_quality only imitates NCCL's and the plugin's own troubles",
+    Cause.DEAD: "a launcher ends the whole job when a process dies",
+    Cause.NETWORK: "real transfers can be slowed only by slow_channel or slow_link",
+}
 
 
 @dataclass(frozen=True)
@@ -107,12 +113,7 @@ def _adapt_items(items: tuple[Item, ...], notes: list[str]) -> tuple[Item, ...]:
 
 def _adapt_fault(fault: PlannedFault, n_ranks: int, notes: list[str]) -> PlannedFault:
     """Take a fault's ranks modulo the job's size. Refuse a fault that cannot happen live."""
-    if fault.kind is FaultKind.DATA_QUALITY or fault.cause is Cause.DEAD:
-        why = (
-            "a launcher ends the whole job when a process dies"
-            if fault.cause is Cause.DEAD
-            else "data_quality only imitates NCCL's and the plugin's own troubles"
-        )
+    if why := _WHY_NOT_LIVE.get(fault.kind) or _WHY_NOT_LIVE.get(fault.cause):
         raise fault.place.error(f"this cannot be done live, since {why}. Leave out --live.")
     if too_high := [rank for rank in (*(fault.ranks or ()), fault.peer or 0) if rank >= n_ranks]:
         here = named_ranks(rank % n_ranks for rank in too_high)
@@ -149,6 +150,13 @@ def _check_limits(plan: Plan, is_launched: bool) -> None:
     n_extra_comms = sum(fault.cause is Cause.DEADLOCK for fault in plan.faults)
     if len(plan.comms) + n_extra_comms > _MAX_COMM_NAMES:
         raise plan.place.error(f"a live job may have {_MAX_COMM_NAMES} [[comm]]. Use fewer.")
+    if hot_experts := [fault for fault in plan.faults if fault.cause is Cause.DATA]:
+        calls = [call for item in walk_items(plan.items) for call in item.calls]
+        sends = [call.bytes // call.comm.size for call in calls if call.op is Op.ALL_TO_ALL]
+        growth = prod(fault.factor for fault in hot_experts)
+        if max(sends, default=0) * growth > limits.MAX_LIVE_BYTES:
+            problem = f"a live send may have {format_bytes(limits.MAX_LIVE_BYTES)}. Lower it."
+            raise hot_experts[-1].place.error(problem, "factor")
 
 
 def adapt(

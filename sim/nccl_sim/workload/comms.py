@@ -1,7 +1,7 @@
 """Works out which ranks are in each of a workload's communicators."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from nccl_base.errors import Error
 from nccl_sim.config.place import Place
 from nccl_sim.config.quantities import parse_world_ranks
 from nccl_sim.config.schema import allow_only
-from nccl_sim.config.values import shown, suggestion, whole
+from nccl_sim.config.values import shown, suggestion, text, whole
 from nccl_sim.model.cost import Array
 from nccl_sim.workload.definition import Comm
 
@@ -59,6 +59,19 @@ def find_comm(name: str, families: dict[str, CommFamily]) -> CommFamily:
         if known.lower() == name.lower():
             return family
     raise Error(f"no [[comm]] is named {shown(name)}. {suggestion(name, families)}")
+
+
+def select_ranks(value: Any, families: dict[str, CommFamily]) -> tuple[int, ...]:
+    """Parse world ranks, or a table such as {pp = 0} of ranks within named communicators."""
+    world = families[WORLD]
+    if not isinstance(value, Mapping) or not value:
+        return parse_world_ranks(value, world.size)
+    selected = world.ranks.ravel()
+    for name, comm_ranks in value.items():
+        family = find_comm(text(name), families)
+        columns = parse_world_ranks(comm_ranks, family.size, owner=name)
+        selected = np.intersect1d(selected, family.ranks[:, list(columns)])
+    return tuple(selected.tolist())
 
 
 def _world_ranks(comm: Comm, place: Place, n_ranks: int, gpus_per_node: int) -> Array:

@@ -27,6 +27,10 @@ from nccl_sim.config.schema import CHECKED_LATER, ParsedBy, TableList
 from nccl_sim.config.values import choice, number, text, whole
 
 WorldRanks = Annotated[int | str | Sequence[int], CHECKED_LATER]
+# A table such as {"pp": 0} picks ranks by their rank in a communicator.
+StepRanks = Annotated[
+    int | str | Sequence[int] | Mapping[str, int | str | Sequence[int]], CHECKED_LATER
+]
 Rank = Annotated[int, CHECKED_LATER]
 RankCount = Annotated[int | str, CHECKED_LATER]  # Such as 4 or "ranks / 8".
 NameOrPath = Annotated[str | os.PathLike[str], ParsedBy(text)]
@@ -34,6 +38,9 @@ NameOrPath = Annotated[str | os.PathLike[str], ParsedBy(text)]
 
 class FaultKind(str, Enum):
     STRAGGLER = "straggler"
+    SLOW_STAGE = "slow_stage"
+    IMBALANCE = "imbalance"
+    SLOWDOWN = "slowdown"
     SLOW_CHANNEL = "slow_channel"
     SLOW_LINK = "slow_link"
     HANG = "hang"
@@ -67,7 +74,7 @@ class Step:
     symmetric: Flag | None = None
 
     # These go with any step.
-    ranks: WorldRanks | None = None
+    ranks: StepRanks | None = None
     stream: Name | None = None
     wait: Name | None = None
     sync: Flag | None = None
@@ -100,24 +107,28 @@ class Comm:
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """A fault makes some ranks slow, hangs them, or damages their trace."""
+    """A fault slows some ranks or the whole job, hangs them, or damages their trace."""
 
     kind: Annotated[str, ParsedBy(choice(FaultKind, "a kind of fault"))] = field(
         metadata={"example": '"straggler"'}
     )
     cause: Annotated[str, CHECKED_LATER] | None = None
     rank: WorldRanks | None = None
+    node: Annotated[int, CHECKED_LATER] | None = None
+    stage: Annotated[int, CHECKED_LATER] | None = None
     comm: Name | None = None
     channel: Annotated[int, ParsedBy(whole(0, limits.MAX_CHANNELS - 1))] | None = None
     peer: Rank | None = None
     delay: Time | None = None
     factor: Annotated[float, ParsedBy(number(1, limits.MAX_SLOWDOWN_FACTOR))] | None = None
+    spread: Annotated[float, ParsedBy(number(0, 1))] | None = None
     bytes: Size | None = None
 
     # These say in which steps it happens.
     from_step: Annotated[int, ParsedBy(whole(0, limits.MAX_STEPS))] | None = None
     until_step: Annotated[int, CHECKED_LATER] | None = None
     every: Annotated[int, ParsedBy(whole(1, limits.MAX_STEPS))] | None = None
+    lasts: Annotated[int, ParsedBy(whole(1, limits.MAX_STEPS))] | None = None
     probability: Annotated[float, ParsedBy(number(0, 1))] | None = None
 
 

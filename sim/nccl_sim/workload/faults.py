@@ -7,6 +7,7 @@ from enum import Enum
 import numpy as np
 
 from nccl_base.errors import Error
+from nccl_base.operations import Op
 from nccl_base.units import parse_ns
 from nccl_sim import limits
 from nccl_sim.config.place import Place
@@ -16,10 +17,13 @@ from nccl_sim.config.values import choice, whole
 from nccl_sim.model.cost import Array
 from nccl_sim.workload.comms import CommFamily, find_comm
 from nccl_sim.workload.definition import Fault, FaultKind
+from nccl_sim.workload.steps import Item, walk_items
 
 # A slow channel or link gets this factor if it has neither a delay nor a factor.
 _DEFAULT_FACTOR = 2.0
-_SCHEDULE_KEYS = ("from_step", "until_step", "every", "probability")
+_SCHEDULE_KEYS = ("from_step", "until_step", "every", "lasts", "probability")
+# With no schedule, these start halfway, so that the trace shows the job before and after.
+_KINDS_THAT_START_HALFWAY = (FaultKind.HANG, FaultKind.SLOWDOWN)
 # A separator counts only before a key, so that "rank=0,4-7" stays in one piece.
 _OPTION_SEPARATOR = re.compile(r"[,:\s]\s*(?=[A-Za-z_-]+\s*=)")
 
@@ -28,6 +32,11 @@ class Cause(str, Enum):
     GPU = "gpu"
     HOST = "host"
     UNKNOWN = "unknown"
+    DATA = "data"
+    PAUSES = "pauses"
+    WORK = "work"
+    COMPUTE = "compute"
+    NETWORK = "network"
     ABSENT = "absent"
     QUEUED = "queued"
     STALLED = "stalled"
@@ -40,36 +49,104 @@ class Cause(str, Enum):
     MISSING_RANKS = "missing_ranks"
 
 
-_CAUSES = {
-    FaultKind.STRAGGLER: (Cause.GPU, Cause.HOST, Cause.UNKNOWN),
-    FaultKind.HANG: (
-        Cause.ABSENT,
-        Cause.QUEUED,
-        Cause.STALLED,
-        Cause.DEAD,
-        Cause.MISMATCH,
-        Cause.DEADLOCK,
-    ),
-    FaultKind.DATA_QUALITY: (
-        Cause.LOST_RECORDS,
-        Cause.SUSPECT_TIMES,
-        Cause.OVERRUN,
-        Cause.MISSING_RANKS,
-    ),
+@dataclass(frozen=True)
+class _Keys:
+    """The keys that one kind and cause of fault takes."""
+
+    needed: tuple[tuple[str, ...], ...]  # It needs at least one key from each of these.
+    optional: tuple[str, ...] = ()
+    has_schedule: bool = True
+
+
+_WHO = ("rank", "node")
+_HOW_SLOW = ("delay", "factor")
+_ON_RANKS = _Keys((_WHO,), ("comm",))
+_LATE_RANKS = _Keys((_HOW_SLOW, _WHO), ("comm",))
+# The first cause of each kind is its default.
+_KEYS: dict[FaultKind, dict[Cause | None, _Keys]] = {
+    FaultKind.STRAGGLER: {
+        Cause.GPU: _LATE_RANKS,
+        Cause.HOST: _LATE_RANKS,
+        Cause.UNKNOWN: _LATE_RANKS,
+        Cause.DATA: _Keys((("factor",), _WHO), ("comm",)),
+    },
+    FaultKind.SLOW_STAGE: {None: _Keys((("stage",), ("factor",)), ("comm",))},
+    FaultKind.IMBALANCE: {
+        Cause.PAUSES: _Keys((("delay",), ("every", "probability"))),
+        Cause.WORK: _Keys((("spread",),)),
+    },
+    FaultKind.SLOWDOWN: {
+        Cause.COMPUTE: _Keys((("factor",),)),
+        Cause.NETWORK: _Keys((("factor",),), ("comm",)),
+    },
+    FaultKind.SLOW_CHANNEL: {None: _Keys((("channel",),), (*_WHO, *_HOW_SLOW, "comm"))},
+    FaultKind.SLOW_LINK: {None: _Keys((_WHO,), ("peer", *_HOW_SLOW, "comm"))},
+    FaultKind.HANG: {
+        Cause.ABSENT: _ON_RANKS,
+        Cause.QUEUED: _ON_RANKS,
+        Cause.STALLED: _Keys((_WHO,), ("peer", "comm")),
+        Cause.DEAD: _ON_RANKS,
+        Cause.MISMATCH: _Keys((_WHO,), ("bytes", "comm")),
+        Cause.DEADLOCK: _ON_RANKS,
+    },
+    FaultKind.DATA_QUALITY: {
+        Cause.LOST_RECORDS: _ON_RANKS,
+        Cause.SUSPECT_TIMES: _ON_RANKS,
+        Cause.OVERRUN: _ON_RANKS,
+        Cause.MISSING_RANKS: _Keys((_WHO,), has_schedule=False),
+    },
 }
-_DEFAULT_CAUSE = {
-    FaultKind.STRAGGLER: Cause.GPU,
-    FaultKind.HANG: Cause.ABSENT,
-    FaultKind.DATA_QUALITY: Cause.LOST_RECORDS,
+# The values that an error suggests for a missing key.
+_EXAMPLES = {
+    "rank": "3",
+    "node": "1",
+    "stage": "1",
+    "channel": "3",
+    "delay": '"3ms"',
+    "factor": "1.5",
+    "spread": "0.2",
+    "every": "50",
+    "probability": "0.02",
 }
-_KEYS_OF_KIND = {
-    FaultKind.STRAGGLER: ("cause", "delay", "factor"),
-    FaultKind.SLOW_CHANNEL: ("channel", "delay", "factor"),
-    FaultKind.SLOW_LINK: ("peer", "delay", "factor"),
-    FaultKind.HANG: ("cause",),
-    FaultKind.DATA_QUALITY: ("cause",),
-}
-_KEYS_OF_CAUSE = {Cause.STALLED: ("peer",), Cause.MISMATCH: ("bytes",)}
+
+
+@dataclass(frozen=True, eq=False)
+class FaultContext:
+    """The facts about a job that its faults are checked against."""
+
+    comms: dict[str, CommFamily]
+    items: tuple[Item, ...]
+    nodes: int
+    gpus_per_node: int
+    n_ranks: int  # How many ranks a fault may name. A live job may have fewer.
+    n_steps: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A fault happens in the first `lasts` of every `every` steps, each time with `probability`."""
+
+    steps: range
+    every: int
+    lasts: int
+    probability: float
+
+    def is_due(self, step: Array | int, offset: Array | int = 0) -> Array:
+        """Say whether a step is in the part of the cycle that has the fault.
+
+        An `offset` starts the cycle that many steps later.
+        """
+        elapsed = np.asarray(step) - self.steps.start
+        is_within = (elapsed >= 0) & (elapsed < len(self.steps))
+        is_due: Array = is_within & ((elapsed - offset) % self.every < self.lasts)
+        return is_due
+
+    def active_steps(self, n_steps: int, seed: list[int]) -> Array:
+        """Return a boolean for each step, which says whether the fault happens in it."""
+        active = self.is_due(np.arange(n_steps))
+        if self.probability < 1:
+            active &= np.random.default_rng(seed).random(n_steps) < self.probability
+        return active
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,23 +156,23 @@ class PlannedFault:
     place: Place
     kind: FaultKind
     cause: Cause | None
-    ranks: tuple[int, ...] | None  # World ranks. Only a slow channel may have None, for all.
+    ranks: tuple[int, ...] | None  # World ranks. None means all.
     comm: CommFamily | None
     channel: int
     peer: int | None  # A world rank.
     delay_ns: int
     factor: float
+    spread: float
     bytes: int | None
-    steps: range
-    probability: float
+    schedule: Schedule
 
-    def active_steps(self, n_steps: int, seed: list[int]) -> Array:
-        """Return a boolean for each step, which says whether the fault happens in it."""
-        active = np.zeros(n_steps, bool)
-        active[self.steps.start : self.steps.stop : self.steps.step] = True
-        if self.probability < 1:
-            active &= np.random.default_rng(seed).random(n_steps) < self.probability
-        return active
+    def never_strikes_error(self) -> Error:
+        """Make the error for a fault that the seed leaves out of every step."""
+        if self.schedule.probability < 1:
+            return self.place.error(
+                "with this seed it strikes in no step. Raise it.", "probability"
+            )
+        return self.place.error("with this seed it strikes in no step. Lower it.", "every")
 
 
 def parse_fault_option(option: str) -> dict[str, str]:
@@ -112,22 +189,23 @@ def parse_fault_option(option: str) -> dict[str, str]:
     return values
 
 
-def plan_fault(
-    fault: Fault, place: Place, comms: dict[str, CommFamily], n_ranks: int, n_steps: int
-) -> PlannedFault:
+def plan_fault(fault: Fault, place: Place, job: FaultContext) -> PlannedFault:
     """Check a validated Fault against the job, and fill in its defaults."""
     kind = FaultKind(fault.kind)
-    cause = _DEFAULT_CAUSE.get(kind)
-    if kind in _CAUSES and fault.cause is not None:
+    cause = next(iter(_KEYS[kind]))
+    if cause is not None and fault.cause is not None:
         with place.checking("cause"):
-            cause = choice(_CAUSES[kind], f"a cause of {kind.value}")(fault.cause)
+            cause = choice(filter(None, _KEYS[kind]), f"a cause of {kind.value}")(fault.cause)
     _check_keys(fault, place, kind, cause)
-    with place.checking("rank"):
-        ranks = None if fault.rank is None else parse_world_ranks(fault.rank, n_ranks)
     with place.checking("comm"):
-        comm = None if fault.comm is None else find_comm(fault.comm, comms)
+        comm = None if fault.comm is None else find_comm(fault.comm, job.comms)
+    if kind is FaultKind.SLOW_STAGE:
+        # Here `comm` only says which ranks are in the stage, and does not confine the fault.
+        ranks, comm = _ranks_of_stage(fault, place, comm or _pipeline_comm(place, job)), None
+    else:
+        ranks = _named_ranks(fault, place, job)
     with place.checking("peer"):
-        peer = None if fault.peer is None else whole(0, n_ranks - 1)(fault.peer)
+        peer = None if fault.peer is None else whole(0, job.n_ranks - 1)(fault.peer)
     return PlannedFault(
         place=place,
         kind=kind,
@@ -138,40 +216,85 @@ def plan_fault(
         peer=peer,
         delay_ns=parse_ns(fault.delay or 0),
         factor=fault.factor or (_DEFAULT_FACTOR if fault.delay is None else 1),
+        spread=fault.spread or 0,
         bytes=None if fault.bytes is None else int(fault.bytes),
-        steps=_scheduled_steps(fault, place, n_steps),
-        probability=1.0 if fault.probability is None else fault.probability,
+        schedule=_plan_schedule(fault, place, job.n_steps),
     )
 
 
 def _check_keys(fault: Fault, place: Place, kind: FaultKind, cause: Cause | None) -> None:
     """Check that a fault has the keys that its kind and cause need, and no others."""
-    allowed = ["kind", "rank", *_KEYS_OF_KIND[kind]]
-    description = kind.value
-    if cause is not None:
-        allowed += _KEYS_OF_CAUSE.get(cause, ())
-        description += f" with cause {cause.value}"
-    if cause is not Cause.MISSING_RANKS:
-        allowed += ["comm", *_SCHEDULE_KEYS]
+    keys = _KEYS[kind][cause]
+    allowed = ["kind"] if cause is None else ["kind", "cause"]
+    allowed += [key for alternatives in keys.needed for key in alternatives]
+    allowed += keys.optional
+    if keys.has_schedule:
+        allowed += [key for key in _SCHEDULE_KEYS if key not in allowed]
+    description = kind.value if cause is None else f"{kind.value} with cause {cause.value}"
     allow_only(allowed, fault, place, description)
-    if kind is FaultKind.STRAGGLER and fault.delay is None and fault.factor is None:
-        raise place.error('say how slow it is, as in delay = "3ms" or factor = 1.5.')
-    required = "channel" if kind is FaultKind.SLOW_CHANNEL else "rank"
-    if required not in given_keys(fault):
-        raise place.error(f"{required} is missing. Add it, as in {required} = 3.")
+    for alternatives in keys.needed:
+        if set(alternatives).isdisjoint(given_keys(fault)):
+            examples = " or ".join(f"{key} = {_EXAMPLES[key]}" for key in alternatives)
+            if alternatives == _HOW_SLOW:
+                raise place.error(f"say how slow it is, as in {examples}.")
+            raise place.error(f"{alternatives[0]} is missing. Add it, as in {examples}.")
 
 
-def _scheduled_steps(fault: Fault, place: Place, n_steps: int) -> range:
-    """Return the steps in which a fault may happen. A hang with no schedule comes halfway."""
+def _named_ranks(fault: Fault, place: Place, job: FaultContext) -> tuple[int, ...] | None:
+    """Return the world ranks that a fault's `rank` or `node` names, or None if it has neither."""
+    if fault.node is None:
+        with place.checking("rank"):
+            return None if fault.rank is None else parse_world_ranks(fault.rank, job.n_ranks)
+    if fault.rank is not None:
+        raise place.error("it has both rank and node. Keep one.", "node")
+    with place.checking("node"):
+        node = _parse_index(fault.node, "node", job.nodes)
+    return tuple(range(node * job.gpus_per_node, (node + 1) * job.gpus_per_node))
+
+
+def _ranks_of_stage(fault: Fault, place: Place, pipeline: CommFamily) -> tuple[int, ...] | None:
+    """Return the world ranks whose rank in the pipeline's communicator is the fault's `stage`."""
+    with place.checking("stage"):
+        stage = _parse_index(fault.stage, "stage", pipeline.size)
+    return tuple(sorted(pipeline.ranks[:, stage].tolist()))
+
+
+def _parse_index(value: object, noun: str, count: int) -> int:
+    index = whole(0, limits.MAX_RANKS)(value)
+    if index >= count:
+        raise Error(f"there is no {noun} {index}. The job has {count}, counted from 0.")
+    return index
+
+
+def _pipeline_comm(place: Place, job: FaultContext) -> CommFamily:
+    """Find the one communicator that carries Send and Recv, or failing that, SendRecv."""
+    calls = [call for item in walk_items(job.items) for call in item.calls]
+    carriers = {call.comm for call in calls if call.op is Op.SEND}
+    carriers = carriers or {call.comm for call in calls if call.op is Op.SEND_RECV}
+    if len(carriers) == 1:
+        return carriers.pop()
+    names = [name for name, family in job.comms.items() if family in carriers]
+    problem = f"there are sends on {' and '.join(names)}" if names else "no step has a Send"
+    raise place.error(f'{problem}. Name the pipeline\'s communicator, as in comm = "pp".')
+
+
+def _plan_schedule(fault: Fault, place: Place, n_steps: int) -> Schedule:
     first = fault.from_step or 0
     if first >= n_steps:
         problem = f"there is no step {first}. The workload's are 0 to {n_steps - 1}."
         raise place.error(problem, "from_step")
     has_schedule = any(key in _SCHEDULE_KEYS for key in given_keys(fault))
-    if fault.kind == FaultKind.HANG and not has_schedule:
+    if fault.kind in _KINDS_THAT_START_HALFWAY and not has_schedule:
         first = n_steps // 2
     until = n_steps
     if fault.until_step is not None:
         with place.checking("until_step"):
             until = whole(first + 1, limits.MAX_STEPS)(fault.until_step)
-    return range(first, until, fault.every or 1)
+    every, lasts = fault.every or 1, fault.lasts or 1
+    if fault.lasts is not None and fault.every is None:
+        problem = "it needs every, as in every = 20. For a single stretch, use until_step."
+        raise place.error(problem, "lasts")
+    if lasts > every:
+        raise place.error(f"{lasts} steps do not fit in every {every}. Lower it.", "lasts")
+    probability = 1.0 if fault.probability is None else fault.probability
+    return Schedule(range(first, min(until, n_steps)), every, lasts, probability)

@@ -16,7 +16,7 @@ from nccl_sim.config.values import shown, text
 from nccl_sim.model.machine import PRESETS, Machine, load_machine
 from nccl_sim.workload.comms import CommFamily, plan_comms
 from nccl_sim.workload.definition import Fault, Workload
-from nccl_sim.workload.faults import PlannedFault, parse_fault_option, plan_fault
+from nccl_sim.workload.faults import FaultContext, PlannedFault, parse_fault_option, plan_fault
 from nccl_sim.workload.steps import Item, StepPlanner, count_items_and_calls
 
 FORMAT = 1
@@ -105,8 +105,11 @@ def make_plan(
     steps = layers.get("step", [])
     if not steps:
         raise place.error('it has no [[step]]. Add one with op = "AllReduce" and bytes = "1MiB".')
+    machine = _load_machine(layers.find("machine"))
+    items = StepPlanner(comms).plan(steps, layers.find("step").place)
+    context = FaultContext(comms, items, nodes, gpus_per_node, n_ranks, n_steps)
     plan = Plan(
-        machine=_load_machine(layers.find("machine")),
+        machine=machine,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
         n_steps=n_steps,
@@ -116,8 +119,8 @@ def make_plan(
         clock_drift_ppm=layers.get("clock_drift_ppm", 10.0),
         clock_skew_ns=parse_ns(layers.get("clock_skew", 0)),
         comms=comms,
-        items=StepPlanner(comms, n_ranks).plan(steps, layers.find("step").place),
-        faults=_plan_faults(layers, comms, n_ranks, n_steps, written_for),
+        items=items,
+        faults=_plan_faults(layers, context, written_for),
         place=place,
     )
     _check_size(plan)
@@ -177,19 +180,20 @@ def _load_machine(layer: _Layer) -> Machine:
 
 
 def _plan_faults(
-    layers: _Layers, comms: dict[str, CommFamily], n_ranks: int, n_steps: int, written_for: int
+    layers: _Layers, context: FaultContext, written_for: int
 ) -> tuple[PlannedFault, ...]:
     """Plan the faults of every layer, starting with the deepest base."""
     planned: list[PlannedFault] = []
+    as_written = replace(context, n_ranks=max(context.n_ranks, written_for))
     for layer in (*reversed(layers.bases), layers.workload, layers.options):
         faults = layer.get("fault", [])
         if len(planned) + len(faults) > limits.MAX_FAULTS:
             problem = f"it has more than {limits.MAX_FAULTS} faults. One can name many ranks."
             raise layers.workload.place.error(problem)
-        n_valid_ranks = n_ranks if layer is layers.options else max(n_ranks, written_for)
+        layer_context = context if layer is layers.options else as_written
         for index, fault in enumerate(faults):
             place = layer.place.below("fault", index)
-            planned.append(plan_fault(fault, place, comms, n_valid_ranks, n_steps))
+            planned.append(plan_fault(fault, place, layer_context))
     return tuple(planned)
 
 

@@ -4,7 +4,7 @@ The word "step" has two meanings in a workload: one iteration of the job, and on
 of that iteration. Once an entry is checked it is called an item, and a step is the iteration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -15,10 +15,9 @@ from nccl_base.operations import Algo, Op, Proto
 from nccl_base.units import parse_ns
 from nccl_sim import _host, limits
 from nccl_sim.config.place import Place
-from nccl_sim.config.quantities import parse_world_ranks
 from nccl_sim.config.schema import allow_only, given_keys
 from nccl_sim.config.values import plain, shown, suggestion, whole
-from nccl_sim.workload.comms import WORLD, CommFamily, find_comm
+from nccl_sim.workload.comms import WORLD, CommFamily, find_comm, select_ranks
 from nccl_sim.workload.definition import Step
 
 FLOAT32 = _host.DTYPES.index("ncclFloat32")
@@ -111,9 +110,8 @@ class Item:
 class StepPlanner:
     """Turns validated Steps into Items, and numbers the streams that they name."""
 
-    def __init__(self, comms: dict[str, CommFamily], n_ranks: int) -> None:
+    def __init__(self, comms: dict[str, CommFamily]) -> None:
         self._comms = comms
-        self._n_ranks = n_ranks
         self._stream_numbers = {_MAIN_STREAM: 0}
         self._streams_with_work = {_MAIN_STREAM}
         self._waits: list[tuple[str, Place]] = []
@@ -159,7 +157,7 @@ class StepPlanner:
         ranks, stream, wait = parent.ranks, parent.stream, None
         if step.ranks is not None:
             with place.checking("ranks"):
-                ranks = parse_world_ranks(step.ranks, self._n_ranks)
+                ranks = select_ranks(step.ranks, self._comms)
             if parent.ranks is not None:
                 ranks = tuple(sorted(set(ranks) & set(parent.ranks)))
         if step.stream is not None:
@@ -273,6 +271,13 @@ def _dtype_index(given: str | None, n_bytes: int) -> int:
     if name not in _DTYPES:
         raise Error(f"{shown(given)} is not a data type. {suggestion(name, _DTYPES)}")
     return _DTYPES[name]
+
+
+def walk_items(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield these items, and all the items inside them."""
+    for item in items:
+        yield item
+        yield from walk_items(item.body)
 
 
 def count_items_and_calls(items: tuple[Item, ...], n_ranks: int) -> tuple[int, int]:
