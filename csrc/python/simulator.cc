@@ -128,8 +128,8 @@ void define_values(nb::module_& module) {
       .def(nb::init<Clock, Clock>(), "host"_a, "gpu"_a)
       .def_ro("host", &sim::RankClocks::host);
   nb::class_<sim::Pace>(module, "Pace")
-      .def(nb::init<int64_t, int64_t, int64_t, double, uint64_t, int32_t>(), "call_ns"_a, "launch_ns"_a, "gap_ns"_a,
-           "jitter"_a, "seed"_a, "run_ahead"_a);
+      .def(nb::init<int64_t, int64_t, int64_t, double, uint64_t, int32_t, bool>(), "call_ns"_a, "launch_ns"_a,
+           "gap_ns"_a, "jitter"_a, "seed"_a, "run_ahead"_a, "is_quiet"_a = false);
   using Totals = Simulator::Totals;
   nb::class_<Totals>(module, "Totals")
       .def_ro("n_ops", &Totals::n_ops)

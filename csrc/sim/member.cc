@@ -220,7 +220,7 @@ void Member::count_work(const ScriptEntry& entry) {
 template <class Events>
 void Member::pass(const Events& events) {
   if (release_proxy_) {
-    release_proxy_->pass(events, Noise(shared_->pace.seed, 0, shared_->pace.jitter).lags_between_reads(n_polls_));
+    release_proxy_->pass(events, Noise(shared_->pace, 0).lags_between_reads(n_polls_));
   } else {
     engine_.pass(events);
   }
@@ -279,7 +279,7 @@ int64_t Member::next_poll_ns() {
     }
   }
   const ScriptEntry& entry = *script_.next();
-  const Noise noise(shared_->pace.seed, 0, shared_->pace.jitter);
+  const Noise noise(shared_->pace, 0);
   return entry.time_ns + (entry.kind == ScriptEntry::kEnqueue ? 0 : noise.poll_lag_ns(n_polls_++));
 }
 

@@ -3,19 +3,21 @@
 // Each delay is a hash of the seed, the step and the thing that it delays. None depends on the order of the draws,
 // so a fault leaves the rest of a run as it was.
 //
-// The sizes are those of the `healthy` tape: arrivals 43 µs apart at the median, ends 10 µs apart, and a rank's
-// channels 1 µs apart.
+// The sizes were measured on real NCCL. docs/simulation.md compares them with the recordings.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 
+#include "sim/program.h"
+
 namespace ncclprof::sim {
 
 class Noise {
  public:
-  Noise(uint64_t seed, uint64_t step, double scale) : key_(mix(mix(seed) + step)), scale_(scale) {}
+  Noise(const Pace& pace, uint64_t step)
+      : key_(mix(mix(pace.seed) + step)), scale_(pace.jitter), sizes_(pace.is_quiet ? kQuiet : kTraining) {}
 
   // Returns how long a host takes to notice that its GPU has finished. It is longer if the host was descheduled.
   [[nodiscard]] int64_t wake_ns(int32_t action) const {
@@ -25,7 +27,14 @@ class Noise {
   }
 
   [[nodiscard]] int64_t compute_ns(int32_t action, int64_t usual_ns) const {
-    return varied(usual_ns, kComputeDeviation * near_normal(kCompute, action));
+    return varied(usual_ns, sizes_.compute_deviation * near_normal(kCompute, action));
+  }
+
+  // Returns how much longer than the least time a GPU takes to go from one kernel to the next.
+  [[nodiscard]] int64_t extra_gap_ns(int32_t action) const {
+    // A negative index keeps this draw apart from that of the action's compute.
+    const double share = 1 + (kExtraGapDeviation * near_normal(kCompute, -1 - int64_t{action}));
+    return scaled(sizes_.mean_extra_gap_ns * std::max(share, 0.0));
   }
 
   [[nodiscard]] int64_t transfer_ns(int32_t match, int64_t usual_ns) const {
@@ -34,7 +43,7 @@ class Noise {
 
   // Returns how much earlier than the last rank this rank ends.
   [[nodiscard]] int64_t early_ns(int32_t task, int64_t transfer_ns) const {
-    return before_end(uniform(kEarly, task), kMaxEarlyNs, kMaxEarlyShare, transfer_ns);
+    return before_end(uniform(kEarly, task), sizes_.max_early_ns, kMaxEarlyShare, transfer_ns);
   }
 
   // Returns how much earlier than its rank a channel ends.
@@ -53,14 +62,24 @@ class Noise {
   }
 
  private:
+  // The sizes that depend on the kind of job.
+  struct Sizes {
+    double compute_deviation;  // As a share of the usual time.
+    double mean_extra_gap_ns;
+    double max_early_ns;
+  };
+  // These are from eight ranks that run training steps.
+  static constexpr Sizes kTraining{0.01, 6000, 26'000};
+  // These are from the `healthy` tape, in which four ranks only repeat one collective.
+  static constexpr Sizes kQuiet{0.003, 0, 16'000};
+
   static constexpr double kMaxWakeNs = 70'000;
   static constexpr double kDescheduledShare = 0.01;
   static constexpr double kMeanDescheduledNs = 80'000;
   // These are standard deviations, as shares of the usual time.
-  static constexpr double kComputeDeviation = 0.003;
+  static constexpr double kExtraGapDeviation = 0.45;
   static constexpr double kTransferDeviation = 0.01;
   // An early end is limited both in nanoseconds and as a share of the transfer's time.
-  static constexpr double kMaxEarlyNs = 16'000;
   static constexpr double kMaxEarlyShare = 0.3;
   static constexpr double kMaxStaggerNs = 2000;
   static constexpr double kMaxStaggerShare = 0.04;
@@ -110,6 +129,7 @@ class Noise {
 
   uint64_t key_;
   double scale_;
+  Sizes sizes_;
 };
 
 }  // namespace ncclprof::sim

@@ -109,6 +109,7 @@ struct Pace {
   double jitter = 0;      // The scale of the noise. At 1, it is that of a healthy job.
   uint64_t seed = 0;
   int32_t run_ahead = 0;  // The number of steps by which the host may lead its GPU.
+  bool is_quiet = false;  // The noise is that of a benchmark's loop, and not that of a training job.
 };
 
 }  // namespace ncclprof::sim

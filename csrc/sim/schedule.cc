@@ -174,8 +174,10 @@ class Scheduler::Pass {
     }
     Timeline::ActionTimes& times = timeline_->actions[index];
     const bool is_nccl = action.member != kNone;
+    // An action that only waits, or only takes the host's time, launches no kernel.
+    const int64_t extra_gap_ns = is_nccl || action.gpu_ns > 0 ? timeline_->noise.extra_gap_ns(index) : 0;
     const int64_t ready_ns = std::max(times.call_ns + (is_nccl ? pace_->call_ns + pace_->launch_ns : 0),
-                                      later(free_ns, is_nccl ? pace_->gap_ns : 0));
+                                      later(free_ns, (is_nccl ? pace_->gap_ns : 0) + extra_gap_ns));
     times.start_ns =
         later(ready_ns, action.gpu_ns == kNever ? kNever : timeline_->noise.compute_ns(index, action.gpu_ns));
     kernels_[index].now_ns = times.start_ns;
@@ -276,8 +278,8 @@ std::unique_ptr<Timeline> Scheduler::schedule(Program program) {
   for (auto index = static_cast<int32_t>(actions.size()); index-- > 0;) {
     actions[index].next = std::exchange(first[program.actions[index].rank], index);
   }
-  auto timeline = std::make_unique<Timeline>(Timeline{std::move(program), Noise(pace_.seed, step_++, pace_.jitter),
-                                                      std::move(actions), std::move(tasks), std::move(first)});
+  auto timeline = std::make_unique<Timeline>(
+      Timeline{std::move(program), Noise(pace_, step_++), std::move(actions), std::move(tasks), std::move(first)});
   Pass pass(*this, *timeline);
   pass.run();
   device_ns_.push_back(std::move(device_ns_.front()));

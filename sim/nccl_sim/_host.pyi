@@ -113,7 +113,14 @@ class RankClocks:
 
 class Pace:
     def __init__(
-        self, call_ns: int, launch_ns: int, gap_ns: int, jitter: float, seed: int, run_ahead: int
+        self,
+        call_ns: int,
+        launch_ns: int,
+        gap_ns: int,
+        jitter: float,
+        seed: int,
+        run_ahead: int,
+        is_quiet: bool = False,
     ) -> None: ...
 
 class Totals:

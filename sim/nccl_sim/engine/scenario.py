@@ -15,7 +15,7 @@ from nccl_sim.engine.program import NEVER, NONE, Program
 from nccl_sim.engine.releases import Release
 from nccl_sim.model.layout import Layout
 from nccl_sim.model.machine import Machine
-from nccl_sim.workload.definition import FaultKind
+from nccl_sim.workload.definition import FaultKind, NoiseKind
 from nccl_sim.workload.faults import Cause, PlannedFault
 from nccl_sim.workload.plan import Plan
 from nccl_sim.workload.steps import Item, ItemKind, walk_items
@@ -37,6 +37,7 @@ class Pace:
     jitter: float = 1
     seed: int = 0
     run_ahead: int = 0
+    is_quiet: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +173,12 @@ def scenario_of(plan: Plan) -> Scenario:
     programs = StepPrograms(plan)
     return Scenario(
         layout=programs.setup.layout,
-        pace=Pace(jitter=plan.jitter, seed=plan.seed, run_ahead=plan.run_ahead),
+        pace=Pace(
+            jitter=plan.jitter,
+            seed=plan.seed,
+            run_ahead=plan.run_ahead,
+            is_quiet=plan.noise is NoiseKind.QUIET,
+        ),
         programs=programs,
         clock_drift_ppm=plan.clock_drift_ppm,
         clock_skew_ns=plan.clock_skew_ns,

@@ -36,6 +36,11 @@ RankCount = Annotated[int | str, CHECKED_LATER]  # Such as 4 or "ranks / 8".
 NameOrPath = Annotated[str | os.PathLike[str], ParsedBy(text)]
 
 
+class NoiseKind(str, Enum):
+    TRAINING = "training"
+    QUIET = "quiet"
+
+
 class FaultKind(str, Enum):
     STRAGGLER = "straggler"
     SLOW_STAGE = "slow_stage"
@@ -149,6 +154,7 @@ class Workload:
     steps: Annotated[int, ParsedBy(_parse_step_count)] | None = None
     seed: Annotated[int, ParsedBy(whole(0, limits.MAX_SEED))] | None = None
     jitter: Annotated[float, ParsedBy(number(0, limits.MAX_JITTER))] | None = None
+    noise: Annotated[str, ParsedBy(choice(NoiseKind, "a kind of noise"))] | None = None
     run_ahead: Annotated[int, ParsedBy(whole(0, limits.MAX_RUN_AHEAD))] | None = None
     clock_drift_ppm: Annotated[float, ParsedBy(number(0, limits.MAX_CLOCK_DRIFT_PPM))] | None = None
     clock_skew: Time | None = None

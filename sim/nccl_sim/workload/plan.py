@@ -15,7 +15,7 @@ from nccl_sim.config.toml_files import MAX_BASES, find_file, read_toml
 from nccl_sim.config.values import shown, text
 from nccl_sim.model.machine import PRESETS, Machine, load_machine
 from nccl_sim.workload.comms import CommFamily, plan_comms
-from nccl_sim.workload.definition import Fault, Workload
+from nccl_sim.workload.definition import Fault, NoiseKind, Workload
 from nccl_sim.workload.faults import FaultContext, PlannedFault, parse_fault_option, plan_fault
 from nccl_sim.workload.steps import Item, StepPlanner, count_items_and_calls
 
@@ -36,6 +36,7 @@ class Plan:
     n_steps: int
     seed: int
     jitter: float
+    noise: NoiseKind
     run_ahead: int
     clock_drift_ppm: float
     clock_skew_ns: int
@@ -115,6 +116,7 @@ def make_plan(
         n_steps=n_steps,
         seed=layers.get("seed", 0),
         jitter=layers.get("jitter", 1.0),
+        noise=layers.get("noise", NoiseKind.TRAINING),
         run_ahead=layers.get("run_ahead", 0),
         clock_drift_ppm=layers.get("clock_drift_ppm", 10.0),
         clock_skew_ns=parse_ns(layers.get("clock_skew", 0)),

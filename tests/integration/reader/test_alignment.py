@@ -45,7 +45,7 @@ def test_shifted_ranks_of_one_gpu_are_put_back_together(tmp_path, job, threads_a
 
 def test_an_hour_of_drift_is_followed(tmp_path):
     steps = Step(compute="1s"), Step(op="AllReduce", bytes="1MiB", channels=1)
-    shape = {"nodes": 4, "steps": 3600}
+    shape = {"nodes": 4, "steps": 3600, "noise": "quiet"}
     truth = traced(tmp_path / "a", workload(*steps, **shape, clock_drift_ppm=0))
     drifting = traced(
         tmp_path / "b", workload(*steps, **shape, clock_drift_ppm=50, clock_skew="5s")

@@ -5,7 +5,7 @@ import pytest
 
 import nccl_prof
 from nccl_sim import Comm, Fault, Step, Workload
-from programs import column, rows
+from programs import ROOT, column, rows
 from simulated import ALL_REDUCE, traced, workload
 
 EXACT = {"jitter": 0, "clock_drift_ppm": 0}
@@ -342,3 +342,43 @@ def test_1f1b_runs_on_any_multiple_of_8_ranks(nodes):
     result = nccl_prof.simulate("1f1b", nodes=nodes, steps=1)
     # A replica has 3 links, 8 micro-batches, 2 directions and 2 ends; a rank has 2 AllReduce.
     assert result.n_ops == 2 * nodes * (3 * 8 * 2 * 2) + 8 * nodes * 2
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    """Simulate a job like the recorded one that docs/simulation.md compares the noise with."""
+    small = Step(op="AllReduce", bytes=8)
+    medium = Step(op="AllReduce", bytes="2MiB", channels=4)
+    job = Workload(steps=200, step=[small, Step(compute="1.2ms"), medium, small])
+    return traced(tmp_path_factory.mktemp("trace"), job)
+
+
+def test_healthy_compute_varies_by_one_percent(healthy):
+    assert gaps_ms(healthy)[:, 1::3].std() == pytest.approx(0.012, rel=0.15)
+
+
+def test_collectives_in_a_row_are_as_far_apart_as_real_ones(healthy):
+    deciles_us = 1000 * np.quantile(gaps_ms(healthy)[:, 2::3], [0.1, 0.5, 0.9])
+    assert deciles_us == pytest.approx([5.5, 8.5, 11.5], abs=1.5)
+
+
+@pytest.mark.parametrize(("instant", "recorded_ns"), [("start_ns", 42_000), ("end_ns", 18_000)])
+def test_healthy_ranks_are_as_far_apart_as_real_ones(healthy, instant, recorded_ns):
+    spreads_ns = np.ptp(by_rank(healthy, instant)[:, 1::3], axis=0)
+    assert np.median(spreads_ns) == pytest.approx(recorded_ns, rel=0.2)
+
+
+@pytest.mark.parametrize("noise", ["training", "quiet"])
+def test_with_no_jitter_there_is_no_noise(tmp_path, noise):
+    job = workload(Step(compute="1ms"), ALL_REDUCE, ALL_REDUCE, noise=noise, **EXACT)
+    gaps_ns = MS * gaps_ms(traced(tmp_path, job))
+    # The GPU's timer has steps of 32 ns.
+    assert gaps_ns[:, 2::2] == pytest.approx(1_002_000, abs=64)
+    assert gaps_ns[:, 1::2] == pytest.approx(2000, abs=64)
+
+
+def test_quiet_noise_gives_a_pinned_trace_again(tmp_path):
+    job = Workload(base="3d", nodes=1, steps=5, seed=1, noise="quiet")
+    again = traced(tmp_path, job, faults=["straggler,rank=5,cause=gpu,delay=3ms"])
+    pinned = nccl_prof.open(ROOT / "tests" / "pinned" / "traces" / "straggler", cache=False)
+    assert rows(again, "FROM ops ORDER BY ALL") == rows(pinned, "FROM ops ORDER BY ALL")
