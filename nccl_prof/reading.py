@@ -7,16 +7,22 @@ so that memory does not grow with its length.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nccl_base.wall_clock import is_wall_clock, parse_instant
 from nccl_prof.analysis.activity import Activity
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import AnyMatch, Condition
+from nccl_prof.analysis.steps.accounting import StepAccounting
+from nccl_prof.analysis.steps.rank_steps import StepCallFinder, rows_of_cells
+from nccl_prof.analysis.steps.step_calls import StepCalls
 from nccl_prof.analysis.totals import Totals
 from nccl_prof.importers.logs import log_files, read_logs
-from nccl_prof.pipeline.accumulator import Accumulator, accumulate
+from nccl_prof.pipeline.accumulator import Accumulator, accumulate, update
 from nccl_prof.pipeline.pipeline import Pipeline
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.member_index import MemberIndex, check_renaming
@@ -32,6 +38,28 @@ _Result = TypeVar("_Result")
 BYTES_PER_FILE_BYTE = 16
 
 
+def stretch_to_read(
+    path: Path,
+    since: str | float | None,
+    until: str | float | None,
+    run: int | None,
+    work: Workspace,
+) -> tuple[int | None, int | None]:
+    """Return two times in nanoseconds from the run's start. Only a wall clock needs the files."""
+
+    @cache
+    def run_unix_ns() -> tuple[int, int]:
+        chosen = survey_files(path, Selection(last_ns=0), run, work).chosen
+        return chosen.began_unix_ns, chosen.ended_unix_ns
+
+    if (is_wall_clock(since) or is_wall_clock(until)) and log_files(path):
+        return None, None  # Another tool's logs are read whole in any case.
+    since_ns, until_ns = (
+        None if x is None else parse_instant(x, run_unix_ns) for x in (since, until)
+    )
+    return since_ns, until_ns
+
+
 class Reading:
     """Reads a trace as a series of windows. Under MPI, every rank must make the same calls."""
 
@@ -43,13 +71,8 @@ class Reading:
         names: Mapping[str, str],
         work: Workspace,
     ) -> None:
-        self.path, self.selection, self.run, self.names, self.work = (
-            path,
-            selection,
-            run,
-            names,
-            work,
-        )
+        self.path, self.selection, self.run = path, selection, run
+        self.names, self.work = names, work
         logs = log_files(path)
         if any(work.team.allgather(bool(logs))):
             self.survey = survey_logs(path, read_logs(path, logs, work), run, work)
@@ -78,42 +101,44 @@ class Reading:
 
     def read(self, *accumulators: Accumulator[Any]) -> TraceFacts:
         """Feed every window to the accumulators."""
-        if self._facts is not None and not accumulators:
-            return self._facts
-        if self._facts is not None:
-            accumulate(self._windows(), accumulators, self.work.team)
-            return self._facts
-        pipeline, totals, activity = (
-            Pipeline(self.survey, self.index, self.work),
-            Totals(),
-            Activity(self.index),
-        )
-        accumulate(pipeline.windows(), [totals, activity, *accumulators], self.work.team)
-        self._facts = TraceFacts(pipeline.metadata(), totals, activity)
+        if self._facts is None or accumulators:
+            with self._pass() as (windows, of_facts):
+                accumulate(windows, [*of_facts, *accumulators], self.work.team)
+        assert self._facts is not None, "the first pass gathers the facts"
         return self._facts
 
-    def _windows(self, owner: int | None = None) -> Iterator[Window | None]:
-        if self._kept is None:
-            return Pipeline(self.survey, self.index, self.work).windows(owner)
-        # A copy drops the columns that an analysis works out, and does not keep them for ever.
-        return (replace(window) for window in self._kept)
-
-    def _first_rank_windows(self) -> Iterator[Window]:
-        """Make a pass that yields every window on MPI rank 0, and none on the other ranks."""
-        if self._facts is not None:
-            yield from (window for window in self._windows(owner=0) if window is not None)
+    @contextmanager
+    def _pass(
+        self, owner: int | None = None
+    ) -> Iterator[tuple[Iterator[Window | None], list[Accumulator[Any]]]]:
+        """Give the windows for one pass, and the accumulators that must see them too."""
+        if self._kept is not None:
+            # A copy drops the columns that an analysis works out, and does not keep them for ever.
+            yield (replace(window) for window in self._kept), []
             return
-        pipeline, totals, activity = (
-            Pipeline(self.survey, self.index, self.work),
-            Totals(),
-            Activity(self.index),
-        )
-        for window in pipeline.windows(owner=0):
-            accumulate([window], [totals, activity], self.work.team)
-            if window is not None:
-                yield window
-            del window  # It must not stay alive while the next one is read.
-        self._facts = TraceFacts(pipeline.metadata(), totals, activity)
+        pipeline = Pipeline(self.survey, self.index, self.work)
+        totals, activity = Totals(), Activity(self.index)
+        yield pipeline.windows(owner), [totals, activity] if self._facts is None else []
+        self._facts = self._facts or TraceFacts(pipeline.metadata(), totals, activity)
+
+    def _first_rank_windows(self, *accumulators: Accumulator[Any]) -> Iterator[Window]:
+        """Make a pass that yields every window on MPI rank 0, and none on the other ranks.
+
+        The accumulators too are fed only there.
+        """
+        with self._pass(owner=0) as (windows, of_facts):
+            for window in windows:
+                accumulate([window], of_facts, self.work.team)
+                if window is not None:
+                    for accumulator in accumulators:
+                        update(accumulator, window)
+                    yield window
+                del window  # It must not stay alive while the next one is read.
+
+    @cached_property
+    def inferred_steps(self) -> StepCalls | None:
+        self.read(finder := StepCallFinder(self.index))
+        return finder.step_calls()
 
     def has_match(self, only: Condition) -> bool:
         """Tell whether any operation meets a condition."""
@@ -126,14 +151,23 @@ class Reading:
 
     def with_database(self, use: Callable[[Database], _Result]) -> _Result:
         """Call a function with the SQL tables. It runs on MPI rank 0, and all get its result."""
-        from nccl_prof.sql.database import Database, store_windows, with_clear_errors
+        from nccl_prof.sql.database import with_clear_errors
 
         with with_clear_errors():
-            if self._database is None:
-                stored = store_windows(self._first_rank_windows(), self.work, self._is_small)
-                self._database = Database(stored, self.facts.metadata, self.work)
+            self._database = self._database or self._new_database()
             own = [use(self._database)] if self.work.team.rank == 0 else []
         return self.work.team.allgather(own)[0][0]
+
+    def _new_database(self) -> Database:
+        from nccl_prof.sql.database import Database, Store
+
+        with Store(self.work, in_memory=self._is_small) as store:
+            steps = StepAccounting(
+                self.index, on_steps=lambda *closed: store.add_steps(rows_of_cells(*closed))
+            )
+            store.add_windows(self._first_rank_windows(steps))
+            steps.result()
+        return Database(store, self.facts.metadata, self.work)
 
     def close(self) -> None:
         if self._database is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nccl_base.errors import Error
 from nccl_base.team import MpiTeam, Team
@@ -24,16 +24,16 @@ from nccl_prof.analysis.filters import (
 from nccl_prof.analysis.gpu_use import StallCounts
 from nccl_prof.analysis.latency import ChannelReport, OperationLatencies, Report, Summary
 from nccl_prof.analysis.overview import Overview, overview, with_rounding_note
+from nccl_prof.analysis.steps.accounting import Account
+from nccl_prof.analysis.steps.summary import summarise_steps
 from nccl_prof.diagnosis.detector import Question
 from nccl_prof.diagnosis.findings import Diagnosis
 from nccl_prof.diagnosis.registry import Diagnoser
-from nccl_prof.diagnosis.slowdown.delays import Delays
-from nccl_prof.diagnosis.slowdown.lateness import DelaysOf
 from nccl_prof.exports.output import Exported
 from nccl_prof.exports.request import Request, export
 from nccl_prof.reader.selection import Selection
 from nccl_prof.reader.workspace import OnProgress, Workspace
-from nccl_prof.reading import Reading
+from nccl_prof.reading import Reading, stretch_to_read
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -45,6 +45,12 @@ if TYPE_CHECKING:
 
 _Path = str | os.PathLike[str]
 _Labels = str | Iterable[str] | None
+
+
+class _Diagnosed(NamedTuple):
+    question: Question
+    diagnosis: Diagnosis
+    account: Account
 
 
 class Trace:
@@ -60,11 +66,15 @@ class Trace:
     ) -> None:
         self.path, work = path, work or Workspace()
         self._together, self._is_first_rank = work.team.together, work.team.rank == 0
-        self._diagnoses: dict[Question, Diagnosis] = {}
+        self._latest: _Diagnosed | None = None
         with self._together():
             self._reading = reading = Reading(path, selection, run, dict(names or {}), work)
         self._contents = Contents(
-            reading.index, lambda: reading.facts.metadata.shapes, reading.has_match
+            reading.index,
+            shapes=lambda: reading.facts.metadata.shapes,
+            has_match=reading.has_match,
+            inferred_steps=lambda: reading.inferred_steps,
+            run_unix_ns=lambda: reading.facts.metadata.run_unix_ns(),
         )
 
     @cached_property
@@ -74,22 +84,41 @@ class Trace:
             return overview(self._reading.facts)
 
     def report(
-        self, *, by: _Labels = None, html: _Path | None = None, **filters: Unpack[Filters]
+        self,
+        *,
+        by: _Labels = None,
+        html: _Path | None = None,
+        machine: _Path | None = None,
+        **filters: Unpack[Filters],
     ) -> Report:
-        """Report latency and bandwidth by communicator, operation and size.
+        """Report where a step goes, and latency by communicator, operation and size.
 
         `by` also splits the rows by step or region. `html` is a file to write the report to, as a
-        page with charts.
+        page with charts. `machine` is a model to compare the bandwidths with, such as "h100".
         """
         with self._together():
-            only, stalls = self._condition(filters), StallCounts()
-            latencies = OperationLatencies(only, grouping(self._contents, by))
+            expected = None
+            if machine is not None:
+                from nccl_prof.whatif.expected import expected_times
+
+                expected = expected_times(machine)
+            only, labels = grouping(self._contents, self._condition(filters), by)
+            latencies, stalls = OperationLatencies(only, labels), StallCounts()
             # The findings are those of the whole trace, whatever the filters but its labels.
-            labels = Condition(steps=only.steps, regions=only.regions)
-            diagnosis = self._diagnose(latencies, stalls, question=Question(labels))
+            question = Question(
+                Condition(steps=only.steps, regions=only.regions, inferred=only.inferred)
+            )
+            _, diagnosis, account = self._diagnosed(question, latencies, stalls)
             whole = self.overview if latencies.is_exact else with_rounding_note(self.overview)
             rows = latencies.result(self._reading.facts.metadata)
-            report = Report(whole, rows, diagnosis, stalls.stalls())
+            report = Report(
+                whole,
+                rows,
+                diagnosis,
+                stalls.stalls(),
+                account.shape,
+                summarise_steps(account, expected),
+            )
             if html is not None:
                 from nccl_prof.exports.page import write_page
 
@@ -114,14 +143,13 @@ class Trace:
             self._require_operations()
             timeout_ns = None if hang_timeout is None else parse_ns(hang_timeout)
             filters: Filters = {"step": step, "region": region, "since": since, "until": until}
-            return self._diagnose(
-                question=Question(to_condition(self._contents, filters), timeout_ns)
-            )
+            question = Question(to_condition(self._contents, filters), timeout_ns)
+            return self._diagnosed(question).diagnosis
 
     def channels(self, *, by: _Labels = None, **filters: Unpack[Filters]) -> ChannelReport:
         """Report latency and bandwidth as `report` does, for each rank and channel."""
         with self._together():
-            latencies = ChannelLatencies(self._condition(filters), grouping(self._contents, by))
+            latencies = ChannelLatencies(*grouping(self._contents, self._condition(filters), by))
             facts = self._reading.read(latencies)
             self._require_operations()
             whole = self.overview if latencies.is_exact else with_rounding_note(self.overview)
@@ -163,16 +191,20 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _diagnose(self, *also: Accumulator[Any], question: Question | None = None) -> Diagnosis:
-        """Return the diagnosis. The other accumulators are fed in the same pass."""
-        question = question or Question(Condition())
-        if question in self._diagnoses:
+    def _diagnosed(self, question: Question, *also: Accumulator[Any]) -> _Diagnosed:
+        """Diagnose the trace. The other accumulators are fed in the same pass."""
+        if self._latest is not None and self._latest.question == question:
             self._reading.read(*also)
-            return self._diagnoses[question]
+            return self._latest
         diagnoser = Diagnoser(self._reading.index, question)
         facts = self._reading.read(diagnoser, *also)
         self._require_operations()
-        return self._diagnoses.setdefault(question, diagnoser.result(facts, self.overview))
+        record = diagnoser.record(facts, self.overview)
+        self._latest = _Diagnosed(question, diagnoser.result(record), record.account)
+        return self._latest
+
+    def _diagnose(self, *also: Accumulator[Any]) -> Diagnosis:
+        return self._diagnosed(Question(Condition()), *also).diagnosis
 
     def _summary(self) -> Summary:
         """Return a report, with the channels of the operation that took most time."""
@@ -181,7 +213,15 @@ class Trace:
         if top.timed and top.func is not None:
             sizes: Filters = {"min_size": top.min_bytes, "max_size": top.bytes}
             channels = self.channels(**sizes | {"comm": top.comm, "op": top.func}).channels
-        return Summary(self.overview, report.operations, channels, report.diagnosis, report.stalls)
+        return Summary(
+            self.overview,
+            report.operations,
+            channels,
+            report.diagnosis,
+            report.stalls,
+            report.shape,
+            report.steps,
+        )
 
     def _recording(self, with_stand_ins: bool = True) -> RecordingWithNotes:
         from nccl_prof.whatif.recording import Recorder
@@ -193,13 +233,9 @@ class Trace:
 
     def _delays_of(self, ranks: int | str) -> Columns:
         """Return the delays that these ranks caused, so that a simulation can remove them."""
-        delays = DelaysOf(workers_of(self._reading.index, str(ranks)))
-        self._reading.read(delays)
-        if not delays.found:
-            raise Error(
-                "that rank is never late of its own accord. `nccl-prof diagnose` names any that is."
-            )
-        return vars(Delays.concat(delays.found))
+        from nccl_prof.whatif.delays import delays_of
+
+        return delays_of(self._reading, workers_of(self._reading.index, str(ranks)))
 
     def _answer(self, sql: str, parameters: Any = None) -> Answer:
         from nccl_prof.sql.query import run_query
@@ -257,11 +293,10 @@ def open_stretch(
             raise Error(f"{path!r} is not a trace's path.")
         if not os.fspath(path):
             raise Error("the trace's path is empty.")
-        last_ns, since_ns, until_ns = (
-            None if x is None else parse_ns(x) for x in (last, since, until)
-        )
+        last_ns = None if last is None else parse_ns(last)
         limit_bytes = None if memory_limit is None else parse_bytes(memory_limit)
         work = Workspace(team, limit_bytes, on_progress)
+        since_ns, until_ns = stretch_to_read(Path(path), since, until, run, work)
         return Trace(Path(path), Selection(last_ns, since_ns, until_ns), run, names, work)
 
 

@@ -1,5 +1,6 @@
 import functools
 import os
+import time
 from collections import defaultdict
 
 import pytest
@@ -31,6 +32,8 @@ def _plain_environment():
             if name.startswith(LAUNCHER_PREFIXES) or name in NCCL_SETTINGS:
                 patch.delenv(name)
         patch.setenv("COLUMNS", "80")
+        patch.setenv("TZ", "UTC")
+        time.tzset()
         yield
 
 

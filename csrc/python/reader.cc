@@ -10,8 +10,10 @@
 #include <stdexcept>
 
 #include "python/arrays.h"
+#include "reader/channel_summary.h"
 #include "reader/clock_fit.h"
 #include "reader/groups.h"
+#include "reader/replay.h"
 #include "reader/worker_records.h"
 
 namespace nb = nanobind;
@@ -182,6 +184,27 @@ nb::object ordinals(const InputArray<int64_t>& group, const std::optional<InputA
   return to_array(result);
 }
 
+nb::object running_max(const InputArray<int64_t>& values, const InputArray<int64_t>& within) {
+  require_length(within, values.size());
+  reader::Column result = reader::running_max(values.data(), within.data(), values.size());
+  return to_array(result);
+}
+
+nb::object replay(const InputArray<int64_t>& start_ns, const InputArray<int64_t>& cause,
+                  const InputArray<int64_t>& first_link, const InputArray<int64_t>& collective,
+                  const InputArray<bool>& waits, const InputArray<int64_t>& events, const InputArray<int64_t>& cut_ns) {
+  const size_t n_kernels = start_ns.size();
+  require_length(cause, n_kernels);
+  require_length(cut_ns, n_kernels);
+  require_length(first_link, n_kernels + 1);
+  require_length(events, 2 * n_kernels);
+  require_length(collective, waits.size());
+  reader::Column saved_ns =
+      reader::replay({n_kernels, start_ns.data(), cause.data(), first_link.data()},
+                     {collective.size(), collective.data(), waits.data()}, events.data(), cut_ns.data());
+  return to_array(saved_ns);
+}
+
 // Copies runs of rows, one after another, from several columns of one type into `out`.
 void copy_runs(const std::vector<nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>& columns,
                const InputArray<int64_t>& source, const InputArray<int64_t>& first, const InputArray<int64_t>& length,
@@ -233,6 +256,8 @@ void define_reader(nb::module_& module) {
   module.def("first_rows", of_groups<reader::first_rows>);
   module.def("lower_median", by_group<reader::lower_median>);
   module.def("ordinals", ordinals, nb::arg("group"), nb::arg("within").none());
+  module.def("running_max", running_max);
+  module.def("replay", replay);
   module.def("copy_runs", copy_runs);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("fit_clock", fit_clock);

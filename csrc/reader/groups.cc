@@ -271,6 +271,16 @@ Column lower_median(const int64_t* values, const Grouping& groups) {
   return medians;
 }
 
+Column running_max(const int64_t* values, const int64_t* within, size_t n_rows) {
+  Column result(values, values + n_rows);
+  for (size_t row = 1; row < n_rows; ++row) {
+    if (within[row] == within[row - 1]) {
+      result[row] = std::max(result[row], result[row - 1]);
+    }
+  }
+  return result;
+}
+
 Column ordinals(const Grouping& groups, const int64_t* within) {
   Column result(groups.n_rows);
   std::vector<size_t> latest_row(groups.n_groups, SIZE_MAX);

@@ -39,6 +39,9 @@ Column first_rows(const Grouping& groups);
 // Of two middle values this takes the lower. An empty group gives 0.
 Column lower_median(const int64_t* values, const Grouping& groups);
 
+// Returns, for each row, the largest value so far in its run of equal values of `within`.
+Column running_max(const int64_t* values, const int64_t* within, size_t n_rows);
+
 // Returns, for each row, how many earlier rows are in its group. If `within` is given, only the rows with the same
 // value of it count, and those must be next to each other.
 Column ordinals(const Grouping& groups, const int64_t* within);

@@ -49,7 +49,7 @@ def _medians(values: Array, group: Array) -> Array:
 
 class ChannelLatencies:
     def __init__(self, only: Condition, by: tuple[str, ...] = ()) -> None:
-        self._only, self._sizes = only, SizeGroups(by)
+        self._only, self._sizes = only, SizeGroups(by, only.steps_of)
         self._times = {name: Distribution() for name in _SHARES_OF}
         # `n_races` counts the operations in which the channel could have finished last.
         names = ("calls", "n_on_host", "n_suspect", "n_races", "n_last")

@@ -1,4 +1,4 @@
-"""Compares two runs by operation, size and channel, allowing for noise."""
+"""Compares two runs by step, operation, size and channel, allowing for noise."""
 
 import math
 from dataclasses import dataclass
@@ -9,15 +9,11 @@ import numpy as np
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition
+from nccl_prof.analysis.medians import MIN_SAMPLES, Median, interval_quantiles, verdict_on
+from nccl_prof.analysis.step_comparison import StepChange, compare_steps
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN
-
-MIN_SAMPLES = 5
-# How many standard errors a median's interval reaches on each side: 99%.
-_Z = 2.576
-# Two runs of one job differ by this much for reasons that neither shows.
-MIN_CHANGE, MIN_CHANGE_NS = 0.02, 1000
 
 _WHOLE_OP = -1  # This stands in place of a channel.
 
@@ -53,6 +49,7 @@ class Comparison:
     passed: bool | None  # None with no gate.
     problem: str | None  # Why they cannot be compared.
     notes: list[str]  # What their sources cannot tell.
+    steps: list[StepChange]  # This is empty unless both have steps.
 
 
 class _Kind(NamedTuple):
@@ -62,13 +59,6 @@ class _Kind(NamedTuple):
     func: str | None
     bytes: int | None
     channel: int | None
-
-
-class _Median(NamedTuple):
-    n_samples: int
-    median_ns: float
-    low_ns: float  # This and `high_ns` bound its confidence interval.
-    high_ns: float
 
 
 class Medians:
@@ -122,16 +112,12 @@ class Medians:
         keys = [self._keys.setdefault(kind, len(self._keys)) for kind in kinds]
         self._times.add(times, np.array(keys, np.int64))
 
-    def result(self) -> dict[_Kind, _Median]:
+    def result(self) -> dict[_Kind, Median]:
         keys = np.arange(len(self._keys))
         n = self._times.counts(keys, keys, len(keys))
-        # These are the places, counted from 1, of the samples that bound the interval.
-        low = np.floor((n - _Z * np.sqrt(n)) / 2).clip(1)
-        high = np.minimum(np.ceil((n + _Z * np.sqrt(n)) / 2) + 1, n)
-        last = np.maximum(n - 1, 1)
-        shares = np.stack([np.full(len(n), 0.5), (low - 1) / last, (high - 1) / last], axis=1)
+        shares = interval_quantiles(n)
         found = self._times.quantiles(keys, keys, len(keys), shares).quantiles.tolist()
-        return {kind: _Median(int(n[key]), *found[key]) for kind, key in self._keys.items()}
+        return {kind: Median(int(n[key]), *found[key]) for kind, key in self._keys.items()}
 
 
 @dataclass(frozen=True)
@@ -139,29 +125,19 @@ class Side:
     """Holds what was found in one of the two traces."""
 
     facts: TraceFacts
-    medians: dict[_Kind, _Median]
+    medians: dict[_Kind, Median]
+    steps: dict[str, Median]
 
 
-def _change(key: _Kind, before: _Median, after: _Median) -> Change:
-    (n_before, old, old_low, old_high), (n_after, new, new_low, new_high) = before, after
-    is_large = abs(new - old) >= max(MIN_CHANGE * old, MIN_CHANGE_NS)
-    verdict = "same"
-    if min(n_before, n_after) < MIN_SAMPLES:
-        verdict = "too_few"
-    elif is_large and (new_low > old_high or new_high < old_low):
-        verdict = "slower" if new > old else "faster"
-    comm, func, size, channel = key
+def _change(key: _Kind, before: Median, after: Median) -> Change:
     return Change(
-        comm,
-        func,
-        size,
-        channel,
-        n_before,
-        n_after,
-        round(old),
-        round(new),
-        new / max(old, 1) - 1,
-        verdict,
+        *key,
+        before.n_samples,
+        after.n_samples,
+        round(before.median),
+        round(after.median),
+        after.median / max(before.median, 1) - 1,
+        verdict_on(before, after, before.median),
     )
 
 
@@ -191,7 +167,11 @@ def compare(before: Side, after: Side, fail_over: float | None, ends_hung: bool)
             f"No operation has {MIN_SAMPLES} timed calls in both, "
             "so noise cannot be told from change."
         )
-    worst = max((row.change for row in changes if row.verdict == "slower"), default=-math.inf)
+    steps, notes = compare_steps(before.steps, after.steps), []
+    if not steps:
+        notes.append("Step times are not compared, because steps were not found in both.")
+    rows: list[Change | StepChange] = [*changes, *steps]
+    worst = max((row.change for row in rows if row.verdict == "slower"), default=-math.inf)
     return Comparison(
         operations=operations,
         channels=[row for row in changes if row.channel is not None],
@@ -200,5 +180,6 @@ def compare(before: Side, after: Side, fail_over: float | None, ends_hung: bool)
         fail_over=fail_over,
         passed=None if fail_over is None else problem is None and worst <= fail_over,
         problem=problem,
-        notes=list(dict.fromkeys(before.facts.source_notes + after.facts.source_notes)),
+        notes=list(dict.fromkeys(before.facts.source_notes + after.facts.source_notes)) + notes,
+        steps=steps,
     )

@@ -40,6 +40,10 @@ class TraceFacts:
     def source_notes(self) -> list[str]:
         return source_notes(self.index)
 
+    def unix_ns(self, time_ns: int) -> int:
+        """Convert a time on the trace's timeline to Unix time, by the first rank's clock."""
+        return time_ns + self.metadata.run_unix_ns()[0]
+
     @property
     def has_labels(self) -> bool:
         return self.totals.has_steps or len(self.metadata.shapes.regions) > 1

@@ -2,21 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TypedDict
 
 import numpy as np
 
 from nccl_base.errors import Error
-from nccl_base.units import format_ranks, parse_bytes, parse_ns, parse_ranges, parse_ranks
+from nccl_base.units import format_ranks, parse_bytes, parse_ranges, parse_ranks
+from nccl_base.wall_clock import parse_instant
+from nccl_prof.analysis.steps.step_calls import StepCalls
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.columns import UNKNOWN, Array
-from nccl_prof.reader.member_index import MAX_NAMES_LISTED, MemberIndex
+from nccl_prof.reader.member_index import MAX_NAMES_LISTED, MemberIndex, matching_comms
 from nccl_prof.reader.shapes import ShapeTable
 
 LABELS = ("step", "region")
-_LAST_STEP = 2**47
+LAST_STEP = 2**47
 _NCCL_FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv")
 # Reports round sizes to three digits, so a size that is not found matches within one part in this.
 _SIZE_TOLERANCE_DIVISOR = 200
@@ -48,6 +50,11 @@ class Condition:
     max_bytes: int | None = None
     since_ns: int | None = None
     until_ns: int | None = None
+    # If this is given, the job has no labels, and `steps` means the inferred ones.
+    inferred: StepCalls | None = field(default=None, compare=False)
+
+    def steps_of(self, window: Window) -> Array:
+        return window.ops.step if self.inferred is None else self.inferred.steps_of(window)
 
     @property
     def is_all(self) -> bool:
@@ -66,7 +73,8 @@ class Condition:
         if regions is not None:
             chosen &= window.shapes.where(lambda shape: shape.region in regions)[ops.shape]
         if self.steps is not None:
-            chosen &= np.any([(ops.step >= a) & (ops.step <= b) for a, b in self.steps], axis=0)
+            step = self.steps_of(window)
+            chosen &= np.any([(step >= a) & (step <= b) for a, b in self.steps], axis=0)
         if self.min_bytes is not None:
             chosen &= ops.bytes >= self.min_bytes
         if self.max_bytes is not None:
@@ -87,10 +95,16 @@ class Condition:
         texts = {"funcs": self.funcs, "regions": self.regions}
         return {name: list(values) for name, values in texts.items() if values is not None}
 
+    def _steps_sql(self, first: int, last: int) -> str:
+        if self.inferred is None:
+            return f"step BETWEEN {first} AND {last}"
+        low, high = (f"{ns}[worker + 1]" for ns in self.inferred.calls_between(first, last))
+        return f"coalesce(call_ns, start_ns) BETWEEN {low} AND {high}"
+
     @property
     def sql(self) -> str:
         """Return the same condition in SQL, on the columns of the table `ops`."""
-        steps = " OR ".join(f"step BETWEEN {first} AND {last}" for first, last in self.steps or ())
+        steps = " OR ".join(self._steps_sql(first, last) for first, last in self.steps or ())
         terms = (
             (self.comms, f"comm IN ({', '.join(map(str, self.comms or ()))})"),
             (self.workers, f"worker IN ({', '.join(map(str, self.workers or ()))})"),
@@ -125,6 +139,8 @@ class Contents:
     index: MemberIndex
     shapes: Callable[[], ShapeTable]
     has_match: Callable[[Condition], bool]
+    inferred_steps: Callable[[], StepCalls | None]
+    run_unix_ns: Callable[[], tuple[int, int]]  # The timeline's start, and the last write.
 
 
 def _words(value: object) -> list[str]:
@@ -141,11 +157,7 @@ def _listed(names: list[str]) -> str:
 
 def _comms(names: list[str], wanted: list[str]) -> Iterator[int]:
     for text in wanted:
-        matches = [comm for comm, name in enumerate(names) if name == text] or [
-            comm
-            for comm, name in enumerate(names)
-            if fnmatchcase(name, text) or name.startswith(f"{text}:") or str(comm) == text
-        ]
+        matches = matching_comms(names, text) or [n for n in range(len(names)) if str(n) == text]
         if not matches:
             raise Error(f"no communicator matches {text!r}. This trace has: {_listed(names)}.")
         yield from matches
@@ -178,18 +190,26 @@ def _all_regions(contents: Contents) -> list[str]:
     return sorted(region for region in contents.shapes().regions if region is not None)
 
 
-def _require_label(contents: Contents, label: str) -> None:
-    if label == "step":
-        is_found = contents.has_match(Condition(steps=((UNKNOWN + 1, -UNKNOWN - 1),)))
-    else:
-        is_found = bool(_all_regions(contents))
-    if not is_found:
-        raise Error(f"this trace has no {label}s. A job marks them with nccl_prof.{label}().")
+def _with_steps(only: Condition, contents: Contents) -> Condition:
+    """Let a condition use the job's labelled steps, or else the inferred ones."""
+    if contents.has_match(Condition(steps=((UNKNOWN + 1, -UNKNOWN - 1),))):
+        return only
+    if (inferred := contents.inferred_steps()) is None:
+        raise Error(
+            "this trace has no steps, and its calls do not repeat. A job can mark its steps with "
+            "nccl_prof.step()."
+        )
+    return replace(only, inferred=inferred)
+
+
+def _require_regions(contents: Contents) -> None:
+    if not _all_regions(contents):
+        raise Error("this trace has no regions. A job marks them with nccl_prof.region().")
 
 
 def _regions(contents: Contents, wanted: list[str]) -> Iterator[str]:
     """Yield the regions that match, and the regions within them."""
-    _require_label(contents, "region")
+    _require_regions(contents)
     paths = _all_regions(contents)
     for text in wanted:
         matches = [path for path in paths if f"/{text}/" in f"/{path}/"]
@@ -198,15 +218,17 @@ def _regions(contents: Contents, wanted: list[str]) -> Iterator[str]:
         yield from matches
 
 
-def grouping(contents: Contents, by: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Check and return the labels that rows are to be grouped by."""
+def grouping(
+    contents: Contents, only: Condition, by: str | Iterable[str] | None
+) -> tuple[Condition, tuple[str, ...]]:
+    """Check the labels that rows are to be grouped by. The condition then knows the steps."""
     words = _words(by) if by else []
     given = {word.strip().lower() for each in words for word in each.split(",")}
     if unknown := given - {*LABELS}:
         raise Error(f"rows can be grouped by step or region, and not by {min(unknown)!r}.")
-    for label in sorted(given):
-        _require_label(contents, label)
-    return tuple(sorted(given))
+    if "region" in given:
+        _require_regions(contents)
+    return _with_steps(only, contents) if "step" in given else only, tuple(sorted(given))
 
 
 def _size_limits(contents: Contents, filters: Filters) -> tuple[int | None, int | None]:
@@ -233,8 +255,8 @@ def to_condition(contents: Contents, filters: Filters) -> Condition:
     if (funcs := filters.get("op")) is not None:
         only = replace(only, funcs=tuple(_funcs(contents, _words(funcs))))
     if (steps := filters.get("step")) is not None:
-        ranges = parse_ranges(",".join(_words(steps)), "steps", _LAST_STEP)
-        _require_label(contents, "step")
+        ranges = parse_ranges(",".join(_words(steps)), "steps", LAST_STEP)
+        only = _with_steps(only, contents)
         only = replace(only, steps=tuple((first, last) for first, last in ranges))
     if (regions := filters.get("region")) is not None:
         only = replace(only, regions=tuple(_regions(contents, _words(regions))))
@@ -244,6 +266,6 @@ def to_condition(contents: Contents, filters: Filters) -> Condition:
         only,
         min_bytes=min_bytes,
         max_bytes=max_bytes,
-        since_ns=None if since is None else parse_ns(since),
-        until_ns=None if until is None else parse_ns(until),
+        since_ns=None if since is None else parse_instant(since, contents.run_unix_ns),
+        until_ns=None if until is None else parse_instant(until, contents.run_unix_ns),
     )

@@ -136,17 +136,17 @@ class MetricMeans:
 
 
 # A sample's worker, whether it is in NCCL's code, its function, and its stall reason.
-_StallKey = tuple[int, bool, str, str]
+StallKey = tuple[int, bool, str, str]
 
 
 class StallCounts:
     """Counts PC samples."""
 
     def __init__(self) -> None:
-        self._counts = Counter[_StallKey]()
+        self._counts = Counter[StallKey]()
 
-    def summarise(self, window: Window) -> Counter[_StallKey]:
-        counts = Counter[_StallKey]()
+    def summarise(self, window: Window) -> Counter[StallKey]:
+        counts = Counter[StallKey]()
         if (samples := window.details.get("pc_samples")) is not None:
             keys = [samples[name] for name in ("worker", "is_nccl", "text", "reason")]
             cell = groups.factorize(*keys)
@@ -158,7 +158,7 @@ class StallCounts:
                 counts[worker, is_nccl, window.texts[text] or "", window.texts[reason] or ""] = n
         return counts
 
-    def add(self, summary: Counter[_StallKey]) -> None:
+    def add(self, summary: Counter[StallKey]) -> None:
         self._counts.update(summary)
 
     def stalls(self, workers: Container[int] | None = None) -> list[Stalls]:

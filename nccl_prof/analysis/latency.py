@@ -9,13 +9,16 @@ import numpy as np
 from nccl_prof.analysis.distribution import Distribution, Quantiles, Values
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.gpu_use import MetricMeans, MetricSums, Spans, Stalls, sum_metrics
+from nccl_prof.analysis.job_shape import JobShape
 from nccl_prof.analysis.overview import Overview
 from nccl_prof.analysis.size_groups import SizeGroup, SizeGroups, SizeTally
+from nccl_prof.analysis.steps.summary import Steps
 from nccl_prof.diagnosis.findings import Diagnosis
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.metadata import TraceMetadata
+from nccl_prof.reader.shapes import bus_factor
 from nccl_prof.reader.tables import Timing
 
 SHARES = (0.5, 0.9, 0.99, 1.0)
@@ -71,6 +74,8 @@ class Report:
     operations: list[OperationLatency]
     diagnosis: Diagnosis  # Of the whole trace, whatever the filters but its labels.
     stalls: list[Stalls]  # Of the whole trace.
+    shape: JobShape
+    steps: Steps | None  # This is None if the job has no steps.
 
 
 @dataclass(frozen=True)
@@ -87,13 +92,8 @@ class Summary:
     channels: list[ChannelLatency]  # Of the operation that took most time.
     diagnosis: Diagnosis
     stalls: list[Stalls]
-
-
-def bus_factor(func: str | None, n_ranks: int) -> float:
-    """Return the share of an operation's bytes that each rank's link carries, as in nccl-tests."""
-    if func == "AllReduce":
-        return 2 * (n_ranks - 1) / n_ranks
-    return (n_ranks - 1) / n_ranks if func in ("AllGather", "ReduceScatter", "AlltoAll") else 1
+    shape: JobShape
+    steps: Steps | None
 
 
 def or_none(values: Array) -> list[Any]:
@@ -152,7 +152,7 @@ class OperationLatencies:
     """Makes a row for each communicator, function and size, and for each of the labels `by`."""
 
     def __init__(self, only: Condition, by: tuple[str, ...] = ()) -> None:
-        self._only, self._sizes = only, SizeGroups(by)
+        self._only, self._sizes = only, SizeGroups(by, only.steps_of)
         self._times = {name: Distribution() for name in ("took", "queued", "waiting", "transfer")}
         self._n_on_host = Counter[int]()
         self._metrics = MetricMeans()

@@ -1,19 +1,20 @@
 """Summarises what a running job is doing now, for `top`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.group_table import GroupTable
-from nccl_prof.analysis.latency import MEDIAN, bus_factor
+from nccl_prof.analysis.latency import MEDIAN
 from nccl_prof.diagnosis.findings import Finding
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns, Table, rows_of
 from nccl_prof.reader.member_index import MemberIndex
+from nccl_prof.reader.shapes import bus_factor
 
 _MAX_RANKS = 5
 # With more operations than this, medians come from a histogram, so that a refresh stays cheap.
@@ -51,6 +52,9 @@ class Snapshot:
     latest_ranks: list[LateRank]
     stuck: list[Finding]
     notes: list[str]  # What the source cannot tell.
+    # These two cover all that has been seen since `top` began, and not only its window.
+    slow: list[Finding] = field(default_factory=list)
+    step_ns: int | None = None  # The median of the latest steps.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Whether sizes are too many to list shows only at the end. So each window's group
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,8 +67,8 @@ def _names(names: set[str | None]) -> str | None:
 
 
 class SizeGroups:
-    def __init__(self, by: tuple[str, ...]) -> None:
-        self._by = by
+    def __init__(self, by: tuple[str, ...], steps_of: Callable[[Window], Array]) -> None:
+        self._by, self._steps_of = by, steps_of
         self._keys: dict[_Label, int] = {}
         self._tallies: list[SizeTally] = []  # By key.
 
@@ -75,7 +76,7 @@ class SizeGroups:
         """Group some rows of a window. Return each one's group, and a tally for each group."""
         columns = [window.comm[rows], window.shape[rows], window.ops.bytes[rows]]
         if "step" in self._by:
-            columns.append(window.ops.step[rows])
+            columns.append(self._steps_of(window)[rows])
         # The rows are first reduced to their distinct kinds, which are usually few.
         kind = groups.factorize(*columns)
         first, n_calls = groups.first_rows(kind), groups.group_count(kind)

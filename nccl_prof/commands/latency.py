@@ -15,14 +15,22 @@ def report(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page that works offline.")
     ] = None,
+    machine: Annotated[
+        str | None,
+        Option(
+            "--machine",
+            metavar="MACHINE",
+            help="Compare bandwidth with h100, a100 or a machine file.",
+        ),
+    ] = None,
     by: ByOption = None,
     limit: LimitOption = 40,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Show latency and bandwidth by communicator, operation and size."""
+    """Show where a step goes, and latency by communicator, operation and size."""
     from nccl_prof.reporters.latency import show_report
 
-    result = selection.open().report(by=by, html=html, **selection.filters())
+    result = selection.open().report(by=by, html=html, machine=machine, **selection.filters())
     show(result, format, lambda terminal: show_report(terminal, result, limit, html))
 
 

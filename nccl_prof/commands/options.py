@@ -44,7 +44,10 @@ RunOption = Annotated[
     int | None, _option("--run", "N", "Which of a folder's runs; the latest if not given.")
 ]
 LastOption = Annotated[str | None, _option("--last", "TIME", "Read only the end, such as 60s.")]
-NameOption = Annotated[list[str] | None, _option("--name", "OLD=NEW", "Rename a communicator.")]
+NameOption = Annotated[
+    list[str] | None,
+    _option("--name", "OLD=NEW", "Rename communicators; * in OLD matches any text."),
+]
 MemoryLimitOption = Annotated[
     str | None, _option("--memory-limit", "SIZE", "Keep within this much memory, such as 600MB.")
 ]
@@ -64,7 +67,8 @@ SizeOption = Annotated[str | None, _option("--size", "SIZE", "Only this size, su
 MinSizeOption = Annotated[str | None, _option("--min-size", "SIZE", "Only this size and above.")]
 MaxSizeOption = Annotated[str | None, _option("--max-size", "SIZE", "Only this size and below.")]
 SinceOption = Annotated[
-    str | None, _option("--since", "TIME", "Only calls from this long after the start.")
+    str | None,
+    _option("--since", "TIME", "Only calls from then on: 90s into the run, 03:00 or an ISO date."),
 ]
 UntilOption = Annotated[str | None, _option("--until", "TIME", "Only calls before that time.")]
 StepOption = Annotated[

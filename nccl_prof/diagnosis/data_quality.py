@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nccl_prof.analysis.facts import TraceFacts
-from nccl_prof.analysis.overview import LOSS_CAUSES, Overview
-from nccl_prof.diagnosis.detector import Detector, DetectorResult
+from nccl_prof.analysis.overview import LOSS_CAUSES
+from nccl_prof.diagnosis.detector import Detector, DetectorResult, Record
 from nccl_prof.diagnosis.findings import Finding
 
 # This protects against a damaged trace that claims billions of ranks.
@@ -33,6 +33,7 @@ class _Problem:
     note_kinds: tuple[str, ...]  # The notes that show this problem.
     affected_ranks: Callable[[TraceFacts], list[int]]
     advice: str
+    doubt: str
     blames_ranks: bool = True
 
 
@@ -42,18 +43,21 @@ _PROBLEMS = (
         (*LOSS_CAUSES, "truncated"),
         _ranks_with_losses,
         "What was lost enters no finding.",
+        "some of its records were lost",
     ),
     _Problem(
         "missing_ranks",
         ("missing_ranks",),
         _missing_ranks,
         "A fault on a missing rank cannot be named.",
+        "some of its ranks were not recorded",
     ),
     _Problem(
         "suspect_times",
         ("suspect",),
         _ranks_with_suspects,
         "This is a fault of NCCL's reports, and not of the job.",
+        "some of its times are suspect",
         blames_ranks=False,
     ),
 )
@@ -62,8 +66,8 @@ _PROBLEMS = (
 class DataQuality(Detector):
     kinds = ("data_quality",)
 
-    def result(self, facts: TraceFacts, overview: Overview) -> DetectorResult:
-        findings = []
+    def result(self, record: Record) -> DetectorResult:
+        facts, overview, findings = record.facts, record.overview, []
         for problem in _PROBLEMS:
             messages = [note.message for note in overview.notes if note.kind in problem.note_kinds]
             if not messages:
@@ -80,4 +84,9 @@ class DataQuality(Detector):
                     evidence={"ranks": ranks, "notes": messages},
                 )
             )
-        return DetectorResult(findings, coverage=[])
+        doubts = [
+            problem.doubt for problem in _PROBLEMS for f in findings if f.cause == problem.cause
+        ]
+        if not facts.metadata.is_complete and not doubts:
+            doubts.append("only some of its operations were recorded")
+        return DetectorResult(findings, coverage=[], doubts=doubts)

@@ -1,12 +1,13 @@
 """Defines what a detector must do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.overview import Overview
+from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.diagnosis.findings import Coverage, Finding
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.member_index import MemberIndex
@@ -21,9 +22,21 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Record:
+    """Holds what every detector may know, once the trace has been read."""
+
+    facts: TraceFacts
+    overview: Overview
+    account: Account
+
+
+@dataclass(frozen=True)
 class DetectorResult:
     findings: list[Finding]  # The worst comes first.
     coverage: list[Coverage]
+    # Each says why a faulty job could look healthy. It follows "the job cannot be cleared:".
+    doubts: list[str] = field(default_factory=list)
+    unexplained_share: float | None = None
 
 
 class Detector(ABC):
@@ -44,4 +57,4 @@ class Detector(ABC):
         return
 
     @abstractmethod
-    def result(self, facts: TraceFacts, overview: Overview) -> DetectorResult: ...
+    def result(self, record: Record) -> DetectorResult: ...

@@ -1,9 +1,27 @@
 """Defines the result of a diagnosis: its findings, and what was and was not checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from nccl_base.units import format_ns
+
+# A job that loses this share of its time for no known reason gets no all-clear.
+MAX_UNEXPLAINED_SHARE = 0.03
+
+
+class Action(str, Enum):
+    """Says what to do about a finding. Only evidence that points at hardware leads to DRAIN."""
+
+    DRAIN = "drain"
+    RESTART = "restart"
+    FIX_CODE = "fix_code"
+    REBALANCE = "rebalance"
+    INVESTIGATE = "investigate"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -17,6 +35,11 @@ class Finding:
     victims: list[int] = field(default_factory=list)
     cost_ns: int | None = None
     cost_share: float | None = None  # The cost as a share of the run's time.
+    hosts: list[str] = field(default_factory=list)  # These two are those of `ranks`.
+    gpu_uuids: list[str] = field(default_factory=list)
+    since_step: int | None = None
+    since_unix_ns: int | None = None
+    action: Action = Action.INVESTIGATE
 
 
 @dataclass(frozen=True)
@@ -34,12 +57,25 @@ class Diagnosis:
     checked: list[str]  # This and `unchecked` are the messages of `coverage`.
     unchecked: list[str]
     coverage: list[Coverage]
+    # The lost time that no finding explains, as a share of the steps' time, if it was measured.
+    unexplained_share: float | None
+    all_clear: bool
+    doubts: list[str]  # Each is a reason, other than a finding, for which there is no all-clear.
 
 
-def make_diagnosis(findings: list[Finding], coverage: list[Coverage]) -> Diagnosis:
+def make_diagnosis(
+    findings: list[Finding],
+    coverage: list[Coverage],
+    doubts: Sequence[str] = (),
+    unexplained_share: float | None = None,
+) -> Diagnosis:
     checked = [each.message for each in coverage if each.is_checked]
     unchecked = [each.message for each in coverage if not each.is_checked]
-    return Diagnosis(findings, checked, unchecked, coverage)
+    doubts = list(doubts)
+    if unexplained_share is not None and unexplained_share >= MAX_UNEXPLAINED_SHARE:
+        doubts.insert(0, f"it loses {unexplained_share:.0%} of its time for no known reason")
+    all_clear = unexplained_share is not None and not findings and not doubts
+    return Diagnosis(findings, checked, unchecked, coverage, unexplained_share, all_clear, doubts)
 
 
 def unchecked_kinds(diagnosis: Diagnosis) -> dict[str, str]:
@@ -53,11 +89,23 @@ def unchecked_kinds(diagnosis: Diagnosis) -> dict[str, str]:
     }
 
 
+def verdict_of(diagnosis: Diagnosis) -> str:
+    """Return the sentence that sums up a diagnosis, or empty text if its findings say it all."""
+    if diagnosis.all_clear:
+        return "No fault found."
+    if any(finding.kind != "data_quality" for finding in diagnosis.findings):
+        share = diagnosis.unexplained_share or 0
+        is_large = share >= MAX_UNEXPLAINED_SHARE
+        return f"Another {share:.0%} of the time is lost for no known reason." if is_large else ""
+    reasons = "; ".join(diagnosis.doubts) or "its data is incomplete"
+    return f"There is no culprit to name, but the job cannot be cleared: {reasons}."
+
+
 def cost_of(finding: Finding) -> str:
     """Return a sentence on a finding's cost, to follow its advice, or else empty text."""
     if finding.cost_ns is None or finding.cost_share is None or finding.kind == "hang":
         return ""
-    bound = "" if finding.kind == "straggler" else "up to "
+    bound = "up to " if finding.kind in ("slow_link", "slow_channel") else ""
     share = (
         f"{finding.cost_share:.0%}" if finding.cost_share >= 0.095 else f"{finding.cost_share:.1%}"
     )

@@ -8,10 +8,12 @@ from typing import Any
 
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.overview import Overview
+from nccl_prof.analysis.steps.accounting import StepAccounting
 from nccl_prof.diagnosis.data_quality import DataQuality
-from nccl_prof.diagnosis.detector import Detector, Question
+from nccl_prof.diagnosis.detector import Detector, Question, Record
 from nccl_prof.diagnosis.findings import Coverage, Diagnosis, make_diagnosis
 from nccl_prof.diagnosis.hang.detector import Hangs
+from nccl_prof.diagnosis.places import with_places
 from nccl_prof.diagnosis.slowdown.detector import Slowdowns
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.member_index import MemberIndex
@@ -26,27 +28,40 @@ KINDS = tuple(kind for detector in DETECTORS for kind in detector.kinds)
 
 
 class Diagnoser:
-    """Is the accumulator that runs every detector."""
+    """Is the accumulator that accounts for the job's steps, and runs every detector."""
 
     def __init__(self, index: MemberIndex, question: Question) -> None:
+        self._steps = StepAccounting(index, question.only)
         self._detectors = [detector(index, question) for detector in DETECTORS]
 
     def summarise(self, window: Window) -> list[Any]:
-        return [detector.summarise(window) for detector in self._detectors]
+        return [self._steps.summarise(window), *(d.summarise(window) for d in self._detectors)]
 
     def add(self, summary: list[Any]) -> None:
-        for detector, own in zip(self._detectors, summary, strict=True):
+        self._steps.add(summary[0])
+        for detector, own in zip(self._detectors, summary[1:], strict=True):
             detector.add(own)
 
-    def result(self, facts: TraceFacts, overview: Overview) -> Diagnosis:
+    def record(self, facts: TraceFacts, overview: Overview) -> Record:
+        return Record(facts, overview, self._steps.result())
+
+    def result(self, record: Record) -> Diagnosis:
         """Return what the detectors found, and what they could and could not look for."""
-        results = [detector.result(facts, overview) for detector in self._detectors]
+        results, log = [detector.result(record) for detector in self._detectors], record.facts.log
         coverage = [each for result in results for each in result.coverage]
-        if facts.log is not None:
+        if log is not None:
             # An importer knows best why its tool's logs cannot show a kind of finding.
-            limits = [
-                Coverage(list(each.kinds), False, each.reason) for each in facts.log.unchecked
-            ]
+            limits = [Coverage(list(each.kinds), False, each.reason) for each in log.unchecked]
             impossible = {kind for limit in limits for kind in limit.kinds}
             coverage = limits + [each for each in coverage if impossible.isdisjoint(each.kinds)]
-        return make_diagnosis([each for result in results for each in result.findings], coverage)
+        shares = [each.unexplained_share for each in results if each.unexplained_share is not None]
+        return make_diagnosis(
+            [
+                with_places(finding, record.facts, record.account)
+                for result in results
+                for finding in result.findings
+            ],
+            coverage,
+            [doubt for result in results for doubt in result.doubts],
+            sum(shares) if shares else None,
+        )

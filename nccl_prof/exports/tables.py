@@ -20,8 +20,8 @@ _TABLES_BY_COLLECTIVE = ("collectives", "peer_bytes")
 _TABLES_BY_WORKER = ("net_requests", "launches", "proxy_states", "gpu_metrics", "pc_samples")
 # An output with one of these endings was meant as a file, so no folder of that name is made.
 _FILE_ENDINGS = (".csv", ".parquet", ".tsv", ".json", ".gz", ".xlsx")
-_METADATA_TABLES = tuple(table for table in ROWS if not table.startswith("raw_"))
-TABLES = (*_TABLES_BY_OP, *_TABLES_BY_COLLECTIVE, *_TABLES_BY_WORKER, *_METADATA_TABLES)
+_WHOLE_TABLES = ("steps", *(table for table in ROWS if not table.startswith("raw_")))
+TABLES = (*_TABLES_BY_OP, *_TABLES_BY_COLLECTIVE, *_TABLES_BY_WORKER, *_WHOLE_TABLES)
 
 
 def _select(table: str, only: Condition) -> tuple[str, dict[str, list[str]]]:
@@ -44,7 +44,7 @@ def _write_temporary_files(database: Database, table: str, only: Condition) -> l
         session.execute(f"COPY ({sql}) TO {quoted(file)} (FORMAT parquet)", parameters)
         return file
 
-    sessions = [database] if table in _METADATA_TABLES else database.by_window(f"Exporting {table}")
+    sessions = [database] if table in _WHOLE_TABLES else database.by_window(f"Exporting {table}")
     return [write(session) for session in sessions]
 
 

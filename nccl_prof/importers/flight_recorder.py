@@ -194,7 +194,7 @@ IMPORTER = Importer(
         "stuck.",
         unchecked=(
             Unchecked(
-                ("straggler", "slow_channel", "slow_link"),
+                ("straggler", "slow_channel", "slow_link", "slow_stage", "imbalance", "slowdown"),
                 "Stragglers, slow channels and slow links: a dump does not say when anything ran.",
             ),
         ),

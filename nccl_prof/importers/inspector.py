@@ -240,8 +240,8 @@ IMPORTER = Importer(
         unchecked=(
             ONLY_FINISHED_OPERATIONS,
             Unchecked(
-                ("straggler", "slow_channel"),
-                "Stragglers and slow channels: the log has no start times or channels.",
+                ("slow_channel",),
+                "Slow channels: the log has no channels.",
             ),
             NO_NETWORK_EVENTS,
         ),

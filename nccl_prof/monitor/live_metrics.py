@@ -56,9 +56,9 @@ class LiveMetrics:
         totals = copy.deepcopy(oldest.totals)
         totals.add(look.facts.totals)
         facts = replace(look.facts, totals=totals)
-        return facts, oldest.diagnoser.result(
-            facts, overview(facts)
-        ) if totals.n_ops else make_diagnosis([], [])
+        if totals.n_ops == 0:
+            return facts, make_diagnosis([], [])
+        return facts, oldest.diagnoser.result(oldest.diagnoser.record(facts, overview(facts)))
 
     def _add(self, window: Window) -> None:
         self._count(window)
@@ -77,7 +77,13 @@ class LiveMetrics:
             return only.min_bytes is None
 
         try:
-            contents = Contents(window.index, lambda: window.shapes, may_match)
+            contents = Contents(
+                window.index,
+                shapes=lambda: window.shapes,
+                has_match=may_match,
+                inferred_steps=lambda: None,
+                run_unix_ns=lambda: self._job.follower.pipeline.metadata().run_unix_ns(),
+            )
             self.metrics.only = to_condition(contents, self._filters)
         except Error:
             return  # What the filters name has not appeared yet.

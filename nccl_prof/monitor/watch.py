@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from nccl_base.errors import Error
@@ -15,9 +16,11 @@ from nccl_prof.diagnosis.hang.hangs import find_hangs
 from nccl_prof.diagnosis.hang.pending_ops import oldest_wait_ns
 from nccl_prof.importers.logs import log_files
 from nccl_prof.monitor.live_job import LiveJob
+from nccl_prof.monitor.live_steps import LiveSteps
 from nccl_prof.pipeline.accumulator import update
 from nccl_prof.pipeline.following import Follower
 from nccl_prof.pipeline.window import Window
+from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.selection import HANG_HISTORY_NS, Selection
 from nccl_prof.reader.workspace import Workspace
 from nccl_prof.reading import Reading
@@ -31,20 +34,34 @@ def _end_of(path: Path, history_ns: int, run_id: str | None = None) -> LiveJob:
     return LiveJob(Follower(path, Selection(history_ns, run_id=run_id), history_ns, may_skip=True))
 
 
+class _Recent:
+    """Holds the accumulators of the windows that have one index."""
+
+    def __init__(self, index: MemberIndex, window_ns: int) -> None:
+        self.rates, self.steps = RecentRates(index, window_ns), LiveSteps(index)
+
+
 class _Top:
     def __init__(self, path: Path, window_ns: int) -> None:
         self._job, self._window_ns = _end_of(path, window_ns), window_ns
-        self._rates: RecentRates | None = None
+        self._recent: _Recent | None = None
 
-    def _rates_for(self, window: Window) -> RecentRates:
-        if self._rates is None or self._rates.index is not window.index:
-            self._rates = RecentRates(window.index, self._window_ns)
-        return self._rates
+    def _recent_for(self, window: Window) -> _Recent:
+        if self._recent is None or self._recent.rates.index is not window.index:
+            self._recent = _Recent(window.index, self._window_ns)
+        return self._recent
+
+    def _add(self, window: Window) -> None:
+        recent = self._recent_for(window)
+        update(recent.rates, window)
+        update(recent.steps, window)
 
     def snapshot(self) -> Snapshot:
-        look = self._job.look(lambda window: update(self._rates_for(window), window))
-        stuck = find_hangs(look.facts, None)
-        return self._rates_for(look.preview).snapshot(look.facts, stuck, look.preview)
+        look = self._job.look(self._add)
+        recent = self._recent_for(look.preview)
+        snapshot = recent.rates.snapshot(look.facts, find_hangs(look.facts, None), look.preview)
+        slow, step_ns = recent.steps.verdict(look.facts)
+        return replace(snapshot, slow=slow, step_ns=step_ns)
 
 
 def _snapshot_of_logs(path: Path, window_ns: int) -> Snapshot:

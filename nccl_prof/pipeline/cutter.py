@@ -26,7 +26,7 @@ from nccl_prof.reader.columns import (
 )
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import ShapeTable
-from nccl_prof.reader.tables import Batch, Ops, merged_by_member
+from nccl_prof.reader.tables import Batch, Ops, Runs
 
 # These are the columns of the rarer tables that hold instants.
 _INSTANTS = {
@@ -52,8 +52,8 @@ def _shared_keys(ops: Ops, team: Team) -> tuple[OpKeys, Array | slice]:
     if team.size == 1:
         return own, slice(None)
     everyone = team.allgather(own)
-    keys, source, length = merged_by_member(everyone)
-    return keys, np.repeat(source == team.rank, length)
+    runs = Runs.sorting([each.member for each in everyone])
+    return runs.join(everyone), np.repeat(runs.source == team.rank, runs.length)
 
 
 def _split(batch: Batch, waits: Array) -> tuple[Batch, Batch]:

@@ -75,20 +75,6 @@ def series_keys(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> list[Arr
     return keys
 
 
-def _linked(n_kernels: int, kernel: Array, message: Array) -> Array:
-    """Label each kernel with the lowest kernel that a chain of messages connects it to."""
-    label = np.arange(n_kernels)
-    while True:
-        lowest = groups.group_min(
-            groups.group_min(label[kernel], message)[message], kernel, n_kernels
-        )
-        np.minimum.at(lowest, label, lowest.copy())
-        lowest = lowest[lowest]
-        if (lowest == label).all():
-            return label
-        label = lowest
-
-
 def _exchanges(
     ops: OpKeys, message: Array, sender: Array, receiver: Array, n_ranks: Array
 ) -> tuple[Array, Array, Array]:
@@ -101,7 +87,7 @@ def _exchanges(
     """
     begins_kernel = groups.begins_run(ops.member, ops.number - ops.position)
     kernel = begins_kernel.cumsum() - 1
-    exchange = groups.factorize(_linked(groups.n_groups(kernel), kernel, message))[kernel]
+    exchange = groups.factorize(groups.components(groups.n_groups(kernel), kernel, message))[kernel]
 
     def n_distinct(values: Array) -> Array:
         return np.bincount(exchange[groups.first_rows(groups.factorize(exchange, values))])

@@ -64,6 +64,33 @@ def lower_median(values: Array, group: Array, size: int = 0) -> Array:
     return _format.lower_median(_int64(values), _int64(group), size)
 
 
+def median(values: Array, group: Array, size: int = 0) -> Array:
+    """Return each group's median. Of two middle values it takes the mean."""
+    middle: Array = (lower_median(values, group, size) - lower_median(-values, group, size)) // 2
+    return middle
+
+
+def running_max(values: Array, within: Array) -> Array:
+    """Return, for each row, the largest value so far in its run of equal values of `within`."""
+    return _format.running_max(_int64(values), _int64(within))
+
+
+def components(n_nodes: int, node: Array, link: Array) -> Array:
+    """Label each node with the lowest node that a chain of links connects it to.
+
+    Each row says that a node is on a link.
+    """
+    label = np.arange(n_nodes)
+    while True:
+        lowest = group_min(group_min(label[node], link)[link], node, n_nodes)
+        np.minimum(lowest, label, out=lowest)
+        np.minimum.at(lowest, label, lowest.copy())
+        lowest = lowest[lowest]
+        if (lowest == label).all():
+            return label
+        label = lowest
+
+
 def high_quantile(values: Array, group: Array, halvings: int, size: int = 0) -> Array:
     """Return the median of each group's upper half, and so on: 2 halvings give the quartile."""
     limit = lower_median(values, group, size)
@@ -94,6 +121,12 @@ def begins_run(*columns: Array) -> Array:
 def run_starts(*columns: Array) -> Array:
     """Return the index at which each run of equal rows begins."""
     return np.flatnonzero(begins_run(*columns))
+
+
+def run_ends(*columns: Array) -> Array:
+    """Return the index of the last row of each run of equal rows."""
+    ends: Array = np.append(run_starts(*columns), len(columns[0]))[1:] - 1
+    return ends
 
 
 def expand_ranges(first: Array, count: Array) -> Array:

@@ -1,6 +1,8 @@
 """Looks up the workers, communicators and ranks of a run's members."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -14,14 +16,32 @@ from nccl_prof.reader.survey import Survey
 MAX_NAMES_LISTED = 12
 
 
+def matching_comms(names: list[str], text: str) -> list[int]:
+    """Return the communicators that a name, a shared name or a pattern with * and ? stands for."""
+    return [comm for comm, name in enumerate(names) if name == text] or [
+        comm
+        for comm, name in enumerate(names)
+        if fnmatchcase(name, text) or name.startswith(f"{text}:")
+    ]
+
+
+def _renamed(old: list[str], names: Mapping[str, str]) -> list[str]:
+    """Rename communicators. Those that share a name keep their ranks, as in "tp:r0-3"."""
+    given = {comm: new for text, new in names.items() for comm in matching_comms(old, text)}
+    n_uses = Counter(given.values())
+    renamed = list(old)
+    for comm, new in given.items():
+        renamed[comm] = new if n_uses[new] == 1 else f"{new}:{old[comm].rpartition(':')[2]}"
+    return renamed
+
+
 def check_renaming(survey: Survey, names: Mapping[str, str]) -> None:
-    """Raise an error unless `names` gives communicators of this trace distinct new names."""
+    """Raise an error unless `names` matches communicators of this trace, and keeps them apart."""
     old = [comm.name for comm in survey.topology.comms]
-    if unknown := names.keys() - old:
+    if unknown := [text for text in names if not matching_comms(old, text)]:
         known = ", ".join(old[:MAX_NAMES_LISTED])
         raise Error(f"no communicator is named {min(unknown)!r}. This trace has: {known}.")
-    new = [names.get(name, name) for name in old]
-    if taken := [name for name in names.values() if new.count(name) > 1]:
+    if taken := [name for name, n_uses in Counter(_renamed(old, names)).items() if n_uses > 1]:
         raise Error(f"two communicators would be named {taken[0]!r}. Choose another name.")
 
 
@@ -48,7 +68,7 @@ class MemberIndex:
         self.has_network = np.array([context.has_network for context in contexts], bool)
 
         # These have a value for each communicator.
-        self.comm_name = [(names or {}).get(comm.name, comm.name) for comm in comms]
+        self.comm_name = _renamed([comm.name for comm in comms], names or {})
         self.comm_size = [comm.n_ranks for comm in comms]
 
         # These have a value for each worker.
@@ -58,7 +78,9 @@ class MemberIndex:
         self.world_rank = [worker.world_rank for worker in workers]
         self.process = np.array([source_of[worker.process] for worker in workers], np.int64)
         self.host = [first.text("host") or "" for first in firsts]
+        self.host_number = _numbered(self.host)
         self.device = [gpu.small("device") for gpu in gpus]
+        self.gpu_uuid = [gpu.text("gpu_uuid") for gpu in gpus]
         self.clock = _numbered([f.text("clock_id") or f.text("host") or "" for f in firsts])
         self.gpu = _numbered(  # Workers may share a GPU.
             [
@@ -67,6 +89,8 @@ class MemberIndex:
             ]
         )
 
+        self.has_all_ranks = len(ids) >= sum(self.comm_size)
+        self.is_sampled = any(first.count("sample") > 1 for first in firsts)
         self.n_members, self.n_workers = len(ids), len(workers)
         sources = {source.process.origin for source in survey.sources}
         self.source = min(sources)

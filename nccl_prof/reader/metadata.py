@@ -208,6 +208,17 @@ class TraceMetadata:
     def last_seen_ns(self) -> int:
         return max(process.last_seen_ns for process in self.processes)
 
+    def run_unix_ns(self) -> tuple[int, int]:
+        """Return the Unix times of the timeline's start and the last write, by rank 0's clock."""
+        first = self.process_of(0)
+        start_ns = first.started_unix_ns - first.started_ns
+        return start_ns, start_ns + self.last_seen_ns
+
+    @property
+    def lacks_beginning(self) -> bool:
+        """Tell whether the job's first operations were evicted, or were not read."""
+        return any(loss.reason in ("evicted", "not_read") for loss in self.losses)
+
     @property
     def has_exited(self) -> bool:
         return all(process.exited for process in self.processes)

@@ -25,6 +25,13 @@ WAIT_FOR_ALL = ("AllReduce", "AllGather", "ReduceScatter")
 _ROOTED = {"Broadcast", "Reduce", "Gather", "Scatter"}
 
 
+def bus_factor(func: str | None, n_ranks: int) -> float:
+    """Return the share of an operation's bytes that each rank's link carries, as in nccl-tests."""
+    if func == "AllReduce":
+        return 2 * (n_ranks - 1) / n_ranks
+    return (n_ranks - 1) / n_ranks if func in ("AllGather", "ReduceScatter", "AlltoAll") else 1
+
+
 @dataclass(frozen=True)
 class Shape:
     """Holds the attributes that a trace stores once, and that many operations refer to."""

@@ -114,19 +114,27 @@ class Channels(Table):
         return is_trusted
 
 
-def merged_by_member(tables: Sequence[_Rows]) -> tuple[_Rows, Array, Array]:
-    """Join tables, and sort their rows by the column `member`. Each member's keep their order.
+@dataclass(frozen=True)
+class Runs:
+    """Says how to join tables: each run is `length` rows from row `first` of table `source`."""
 
-    The rows come in runs. The other two results are each run's table, and its length.
-    """
-    runs = []
-    for number, table in enumerate(tables):
-        member = vars(table)["member"]
-        first = groups.run_starts(member)
-        source, length = np.full(len(first), number), np.diff(first, append=len(member))
-        runs.append({"member": member[first], "source": source, "first": first, "length": length})
-    _, source, first, length = sorted_by(joined(runs), "member").values()
-    return tables[0].from_runs(tables, source, first, length), source, length
+    source: Array
+    first: Array
+    length: Array
+
+    @classmethod
+    def sorting(cls, keys: Sequence[Array]) -> "Runs":
+        """Return the runs that sort all rows by a key. Rows with equal keys keep their order."""
+        runs = []
+        for number, key in enumerate(keys):
+            first = groups.run_starts(key)
+            source, length = np.full(len(first), number), np.diff(first, append=len(key))
+            runs.append({"key": key[first], "source": source, "first": first, "length": length})
+        _, source, first, length = sorted_by(joined(runs), "key").values()
+        return cls(source, first, length)
+
+    def join(self, tables: Sequence[_Rows]) -> _Rows:
+        return tables[0].from_runs(tables, self.source, self.first, self.length)
 
 
 @dataclass(frozen=True)
@@ -156,7 +164,7 @@ class Batch:
             for table, columns in batch.details.items():
                 details.setdefault(table, []).append(columns)
         return cls(
-            merged_by_member(ops)[0],
+            Runs.sorting([each.member for each in ops]).join(ops),
             RawChannels.concat([batch.raw_channels for batch in batches]),
             {table: joined(parts) for table, parts in details.items()},
         )

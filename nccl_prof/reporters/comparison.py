@@ -2,6 +2,7 @@
 
 from nccl_base.units import counted, format_bytes, format_ns
 from nccl_prof.analysis.comparison import Change, Comparison
+from nccl_prof.analysis.step_comparison import StepChange
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 _VERDICTS = {
@@ -9,6 +10,15 @@ _VERDICTS = {
     "faster": "faster",
     "same": "within noise",
     "too_few": "too few calls",
+}
+_OF_COUNTS = {"slower": "more", "faster": "fewer", "same": ""}
+_MEASURES = {
+    "step_ns": "time",
+    "own_ns": "  compute and host",
+    "waiting_ns": "  waiting",
+    "transfer_ns": "  transfer",
+    "calls": "calls",
+    "bytes": "data",
 }
 
 
@@ -37,6 +47,36 @@ def _show_changes(terminal: Terminal, rows: list[Change], limit: int) -> None:
         terminal.line(f"... and {len(rows) - len(shown):,} more; --limit 0 shows all.")
 
 
+def _show_steps(terminal: Terminal, rows: list[StepChange]) -> None:
+    def amount(row: StepChange, value: float) -> str:
+        if row.measure == "calls":
+            return f"{value:,g}"
+        return format_bytes(value) if row.measure == "bytes" else format_ns(value)
+
+    def verdict(row: StepChange) -> str:
+        words = _VERDICTS if row.measure.endswith("_ns") else _VERDICTS | _OF_COUNTS
+        return words[row.verdict].replace("calls", "steps")
+
+    terminal.blank()
+    terminal.table(
+        [
+            Column("in each step", [_MEASURES[row.measure] for row in rows], left=True),
+            Column("before", [amount(row, row.before_p50) for row in rows]),
+            Column("after", [amount(row, row.after_p50) for row in rows]),
+            Column("change", [f"{row.change:+.1%}" for row in rows]),
+            Column("", list(map(verdict, rows)), left=True),
+        ]
+    )
+
+
+def _step_verdict(rows: list[StepChange]) -> str:
+    if not rows or rows[0].verdict == "too_few":
+        return ""
+    if rows[0].verdict == "same":
+        return "Steps take as long as before. "
+    return f"Steps take {abs(rows[0].change):.0%} {'longer' if rows[0].change > 0 else 'less'}. "
+
+
 def show_comparison(terminal: Terminal, result: Comparison, limit: int) -> None:
     changed = [row for row in result.channels if row.verdict in ("slower", "faster")]
     n_slower, n_faster = (
@@ -45,6 +85,7 @@ def show_comparison(terminal: Terminal, result: Comparison, limit: int) -> None:
     terminal.paragraph(
         result.problem
         or (
+            f"{_step_verdict(result.steps)}"
             f"Of {counted(len(result.operations), 'kind')} of operation, "
             f"{n_slower} got slower and {n_faster} faster."
         ),
@@ -74,6 +115,8 @@ def show_comparison(terminal: Terminal, result: Comparison, limit: int) -> None:
             )
     for note in result.notes:
         terminal.paragraph(note, "yellow", "! ")
+    if result.steps:
+        _show_steps(terminal, result.steps)
     for table in filter(None, (result.operations, changed)):
         _show_changes(terminal, table, limit)
     terminal.blank()

@@ -1,7 +1,7 @@
 """Prints findings to a terminal."""
 
 from nccl_base.units import format_bytes, named_ranks
-from nccl_prof.diagnosis.findings import Diagnosis, Finding, cost_of
+from nccl_prof.diagnosis.findings import Diagnosis, Finding, cost_of, verdict_of
 from nccl_prof.reporters.terminal import Terminal
 
 _MAX_STANDINGS = 6
@@ -44,15 +44,13 @@ def show_diagnosis(
         terminal.paragraph(
             f"... and {len(findings) - limit:,} more, which diagnose --limit 0 shows."
         )
-    is_clear = all(finding.kind == "data_quality" for finding in findings)
-    if is_clear or with_quality:
+    verdict = verdict_of(diagnosis)
+    if verdict or with_quality:
         terminal.blank()
-        verdict = "No fault found. " if is_clear else ""
+        checked = f"Checked for {', '.join(diagnosis.checked)}."
         terminal.paragraph(
-            f"{verdict}Checked for {', '.join(diagnosis.checked)}."
-            if diagnosis.checked
-            else "Nothing could be checked.",
-            "green" if is_clear and diagnosis.checked else "dim",
+            f"{verdict} {checked if diagnosis.checked else 'Nothing could be checked.'}".strip(),
+            "green" if diagnosis.all_clear else "yellow" if verdict else "dim",
         )
         for gap in diagnosis.unchecked:
             terminal.paragraph(f"Not checked. {gap}", "dim")

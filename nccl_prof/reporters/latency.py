@@ -20,6 +20,7 @@ from nccl_prof.analysis.overview import Overview, headline
 from nccl_prof.diagnosis.findings import Diagnosis
 from nccl_prof.reporters.findings import show_diagnosis
 from nccl_prof.reporters.gpu_use import show_gpu_use
+from nccl_prof.reporters.steps import describe_steps, show_steps
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 _Row = TypeVar("_Row", bound=Latency)
@@ -134,14 +135,21 @@ def show_findings(
     diagnosis: Diagnosis,
     limit: int,
     with_quality: bool = True,
+    layout: str = "",
 ) -> None:
     """Print the findings first, and then the notes that they do not already cover."""
-    terminal.paragraph(headline(overview), "bold")
+    terminal.paragraph(f"{headline(overview)} {layout}".strip(), "bold")
     show_diagnosis(terminal, diagnosis, limit, with_quality)
     told = [n for f in diagnosis.findings if with_quality for n in f.evidence.get("notes", [])[:1]]
     if any(finding.kind == "hang" for finding in diagnosis.findings):
         told += [note.message for note in overview.notes if note.kind == "unfinished"]
     _show_notes(terminal, overview, told)
+
+
+def _show_opening(terminal: Terminal, report: Report | Summary) -> None:
+    layout = describe_steps(report.shape, report.steps)
+    show_findings(terminal, report.overview, report.diagnosis, _REPORT_FINDINGS, False, layout)
+    show_steps(terminal, report.shape, report.steps)
 
 
 def _show_no_match(terminal: Terminal, overview: Overview, message: str) -> None:
@@ -189,7 +197,7 @@ def _show_operations(terminal: Terminal, operations: list[OperationLatency], lim
 
 
 def show_report(terminal: Terminal, report: Report, limit: int, page: Path | None = None) -> None:
-    show_findings(terminal, report.overview, report.diagnosis, _REPORT_FINDINGS, False)
+    _show_opening(terminal, report)
     if not report.operations:
         terminal.blank()
         _show_no_match(terminal, report.overview, "No operation matches the filters.")
@@ -282,7 +290,7 @@ def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None
 def show_summary(terminal: Terminal, summary: Summary, trace: Path) -> None:
     """Print the summary that ends a `run` or a `bench`."""
     terminal.blank()
-    show_findings(terminal, summary.overview, summary.diagnosis, _REPORT_FINDINGS, False)
+    _show_opening(terminal, summary)
     _show_operations(terminal, summary.operations, _SUMMARY_ROWS)
     show_gpu_use(terminal, summary.operations, summary.stalls, _SUMMARY_CHANNELS)
     if summary.channels:

@@ -6,6 +6,7 @@ from nccl_prof.reporters.findings import show_finding
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 _MAX_RATES = 10
+_MAX_FINDINGS = 3
 
 
 def show_snapshot(terminal: Terminal, now: Snapshot) -> None:
@@ -15,12 +16,13 @@ def show_snapshot(terminal: Terminal, now: Snapshot) -> None:
         else f"last moved {format_ns(now.idle_ns)} before its last write"
     )
     state = "This is the log's end" if now.notes else f"The job {state}"
+    steps = "" if now.step_ns is None else f", with steps of {format_ns(now.step_ns)}"
     terminal.paragraph(
-        f"{counted(now.n_ranks, 'rank')} at {format_ns(now.now_ns)}. {state}.", "bold"
+        f"{counted(now.n_ranks, 'rank')} at {format_ns(now.now_ns)}{steps}. {state}.", "bold"
     )
     for note in now.notes:
         terminal.paragraph(note, "yellow", "! ")
-    for finding in now.stuck:
+    for finding in [*now.stuck, *now.slow[:_MAX_FINDINGS]]:
         terminal.blank()
         show_finding(terminal, finding)
     terminal.blank()

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,28 +88,46 @@ def _tables_of(window: Window) -> dict[str, Columns]:
     return stored
 
 
-def _write_window(connection: Connection, folder: Path, window: Window) -> StoredWindow:
-    files = {}
-    for table, columns in _tables_of(window).items():
-        files[table] = folder / f"{table}-{uuid.uuid4().hex}.parquet"
-        connection.register("rows", columns)
-        # Version 2 stores differences, which is what makes times small.
-        connection.execute(
-            f"COPY rows TO {quoted(files[table])} (FORMAT parquet, PARQUET_VERSION v2, "
-            "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0)"
-        )
-        connection.unregister("rows")
-    return StoredWindow(window.texts, {}, files)
+class Store:
+    """Collects the large tables, in memory or in temporary Parquet files."""
 
+    def __init__(self, work: Workspace, in_memory: bool) -> None:
+        self.windows: list[StoredWindow] = []
+        self.steps: list[StoredWindow] = []  # Steps span windows, so they are kept apart.
+        self._work, self._writer = work, None if in_memory else _connect(threads=1)
 
-def store_windows(
-    windows: Iterable[Window], work: Workspace, in_memory: bool
-) -> list[StoredWindow]:
-    if in_memory:
-        return [StoredWindow(window.texts, _tables_of(window)) for window in windows]
-    with _connect(threads=1) as connection:
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _stored(self, texts: Mapping[int, str | None], tables: dict[str, Columns]) -> StoredWindow:
+        if self._writer is None:
+            return StoredWindow(texts, tables)
+        files = {}
+        for table, columns in tables.items():
+            files[table] = self._work.scratch / f"{table}-{uuid.uuid4().hex}.parquet"
+            self._writer.register("rows", columns)
+            # Version 2 stores differences, which is what makes times small.
+            self._writer.execute(
+                f"COPY rows TO {quoted(files[table])} (FORMAT parquet, PARQUET_VERSION v2, "
+                "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0)"
+            )
+            self._writer.unregister("rows")
+        return StoredWindow(texts, {}, files)
+
+    def add_windows(self, windows: Iterable[Window]) -> None:
         # With `map`, no window stays alive while the next one is read.
-        return list(map(partial(_write_window, connection, work.scratch), windows))
+        self.windows += map(lambda each: self._stored(each.texts, _tables_of(each)), windows)  # noqa: C417
+
+    def add_steps(self, rows: Columns) -> None:
+        if n_rows(rows):
+            columns: Columns = {
+                name: rows[name].astype(dtype) for name, dtype in ARRAYS["steps"].items()
+            }
+            self.steps.append(self._stored({}, {"steps": columns}))
 
 
 def _attach(connection: Connection, windows: Sequence[StoredWindow]) -> None:
@@ -158,22 +175,17 @@ class Session:
 class Database(Session):
     """Runs SQL on a whole trace."""
 
-    def __init__(
-        self, windows: list[StoredWindow], metadata: TraceMetadata, work: Workspace
-    ) -> None:
+    def __init__(self, store: Store, metadata: TraceMetadata, work: Workspace) -> None:
+        windows = store.windows
         n_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         super().__init__(_connect(threads=n_threads, temp_directory=""))
-        self.metadata, self.index, self.work, self._windows = (
-            metadata,
-            metadata.index,
-            work,
-            windows,
-        )
+        self.metadata, self.index, self.work = metadata, metadata.index, work
+        self._windows = windows
         if any(window.files for window in windows) or work.limit_bytes:
             self.execute("SET temp_directory = ?", [str(work.scratch / "spilled")])
         if work.limit_bytes is not None:
             self.execute(f"SET memory_limit = '{(work.limit_bytes - IDLE_BYTES) * 2 // 3}B'")
-        _attach(self._connection, windows)
+        _attach(self._connection, windows + store.steps)
         texts = windows[-1].texts if windows else {}
         private: dict[str, list[dict[str, Any]]] = {
             "raw_shapes": [

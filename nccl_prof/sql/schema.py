@@ -21,6 +21,12 @@ ARRAYS: dict[str, dict[str, type]] = {
         **_of(np.int16, "n_channels", "n_channels_left_out"),
         **_of(np.uint8, "timing", "state", "enqueued", "pattern"),
     },
+    "steps": {
+        **_of(np.int32, "worker", "calls"),
+        **_of(
+            np.int64, "step", "start_ns", "end_ns", "own_ns", "waiting_ns", "transfer_ns", "bytes"
+        ),
+    },
     "user_tags": {"op": np.int32, "user_tag": np.uint64},
     "channels": {
         **_of(np.int32, "op"),
@@ -107,6 +113,11 @@ CREATE VIEW ops AS SELECT
     known(step) AS step, region
 FROM raw_ops o JOIN members USING (member) JOIN raw_shapes USING (shape)
     LEFT JOIN raw_user_tags USING (op);
+
+CREATE VIEW steps AS SELECT
+    step, worker, world_rank, start_ns, end_ns, end_ns - start_ns AS duration_ns,
+    own_ns, waiting_ns, transfer_ns, calls, bytes
+FROM raw_steps JOIN workers USING (worker);
 
 CREATE VIEW channels AS SELECT
     op, channel::SMALLINT AS channel,

@@ -7,6 +7,8 @@ and only once you have checked each difference that test_pinned.py shows.
 import gzip
 import io
 import json
+import os
+import time
 
 import nccl_prof
 from nccl_prof.reporters.as_json import write_object
@@ -80,6 +82,8 @@ def pin(name, path):
 
 
 def main():
+    os.environ["TZ"] = "UTC"  # Findings give their onset in local time.
+    time.tzset()
     for name, path in STORED_TRACES.items():
         pin(name, path)
 

@@ -1,21 +1,29 @@
 """Looks for a hang, and says whether the trace could have shown one."""
 
-from nccl_prof.analysis.facts import TraceFacts
-from nccl_prof.analysis.overview import Overview
-from nccl_prof.diagnosis.detector import Detector, DetectorResult
+from nccl_base.units import format_ns
+from nccl_prof.diagnosis.detector import Detector, DetectorResult, Record
 from nccl_prof.diagnosis.findings import Coverage
 from nccl_prof.diagnosis.hang.hangs import find_hangs
 
 HANGS_CHECKED = Coverage(["hang"], True, "hangs")
 _NO_PROGRESS = Coverage(["hang"], False, "Hangs: NCCL reported no operation's progress.")
+# A job that has not exited has stopped if it makes no call for this long, and for this many times
+# its longest step.
+_MIN_IDLE_NS = 2 * 10**9
+_IDLE_STEPS = 3
 
 
 class Hangs(Detector):
     kinds = ("hang",)
 
-    def result(self, facts: TraceFacts, overview: Overview) -> DetectorResult:
+    def result(self, record: Record) -> DetectorResult:
+        facts, activity = record.facts, record.facts.activity
         hangs = find_hangs(facts, self.question.hang_timeout_ns)
-        activity = facts.activity
         has_progress = len(activity.unfinished) or (activity.latest["done_number"] >= 0).any()
         is_checked = hangs or has_progress or facts.index.is_dump
-        return DetectorResult(hangs, [HANGS_CHECKED if is_checked else _NO_PROGRESS])
+        longest_ns = int(record.account.all_times.duration_ns.max(initial=0))
+        has_stopped = facts.idle_ns > max(_MIN_IDLE_NS, _IDLE_STEPS * longest_ns)
+        doubts = []
+        if has_stopped and not facts.metadata.has_exited and facts.log is None:
+            doubts.append(f"its calls stopped {format_ns(facts.idle_ns)} before the trace ends")
+        return DetectorResult(hangs, [HANGS_CHECKED if is_checked else _NO_PROGRESS], doubts)

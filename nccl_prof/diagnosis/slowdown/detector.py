@@ -1,48 +1,94 @@
-"""Looks for late ranks, slow links and slow channels."""
+"""Looks for everything that makes a job slow, and says how far the trace could have shown it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nccl_base.units import counted
+from nccl_base.units import counted, named_ranks
 from nccl_prof.analysis.facts import TraceFacts
-from nccl_prof.analysis.overview import Overview
-from nccl_prof.diagnosis.detector import Detector, DetectorResult, Question
+from nccl_prof.analysis.steps.accounting import Account
+from nccl_prof.analysis.steps.learning import Source
+from nccl_prof.diagnosis.detector import Detector, DetectorResult, Question, Record
 from nccl_prof.diagnosis.findings import Coverage
-from nccl_prof.diagnosis.slowdown.arrivals import Arrivals
-from nccl_prof.diagnosis.slowdown.lateness import Lateness, LatenessSummary
+from nccl_prof.diagnosis.slowdown.costs import MIN_COST_SHARE
+from nccl_prof.diagnosis.slowdown.evidence import GpuEvidence
+from nccl_prof.diagnosis.slowdown.lost_time import LostTime, explain_lost_time
 from nccl_prof.diagnosis.slowdown.slow_channels import Channels, ChannelSummary
 from nccl_prof.diagnosis.slowdown.slow_links import NETWORK_HINT, Links, LinkSummary
-from nccl_prof.diagnosis.slowdown.stragglers import find_stragglers
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.columns import UNKNOWN
 from nccl_prof.reader.member_index import MemberIndex
 
+_OF_RANKS = ["straggler", "imbalance"]
+_OF_STEPS = ["slow_stage", "slowdown"]
+# An all-clear needs this share of the run to have been judged.
+_MIN_JUDGED_SHARE = 0.5
+_MIN_STEPS_TO_CLEAR = 5
+_MAX_UNTIMED_SHARE = 0.05
+
 
 @dataclass(frozen=True)
 class _Summary:
-    lateness: LatenessSummary
+    gpu: Any
     links: LinkSummary | None
     channels: ChannelSummary | None
-    stalls: Counter[Any]
     has_two_channels: bool
     has_timed_sends: bool
 
 
+def _step_coverage(
+    lost: LostTime | None, account: Account, facts: TraceFacts
+) -> Iterator[Coverage]:
+    if lost is None:
+        reason = "Stragglers: no collective has times from two ranks that can be compared."
+        yield Coverage(_OF_RANKS + _OF_STEPS, False, reason)
+    elif account.source == Source.NONE:
+        yield Coverage(_OF_RANKS, True, "stragglers in single collectives")
+        why = "operations were sampled" if account.index.is_sampled else "the job has no steps"
+        why = why if account.has_starts else "the log has no start times"
+        yield Coverage(_OF_STEPS, False, f"Slow stages and slowdowns: {why}.")
+    else:
+        yield Coverage(_OF_RANKS, True, f"stragglers in {counted(lost.n_steps, 'step')}")
+        yield Coverage(_OF_STEPS, True, "slowdowns")
+    if lost is not None and not facts.index.has_channels.any() and facts.log is None:
+        reason = "Stragglers whose GPU is late: no channel shows when a kernel started."
+        yield Coverage(["straggler"], False, reason)
+
+
+def _doubts(lost: LostTime | None, account: Account, facts: TraceFacts) -> Iterator[str]:
+    """Yield the reasons for which a slow job could look healthy in this trace."""
+    if lost is None:
+        yield "no times of different ranks could be compared"
+        return
+    usage = account.usage
+    if account.turn_ns:
+        yield "its ranks take turns at one GPU, which hides delays of some milliseconds"
+    if usage.n_untimed.sum() > _MAX_UNTIMED_SHARE * usage.n_calls.sum():
+        yield "many of its operations have no trusted time"
+    elif not facts.index.has_channels.any() and facts.log is None:
+        yield "no channel shows when its kernels started"
+    if lost.n_steps < _MIN_STEPS_TO_CLEAR:
+        yield "it is too short to judge"
+    elif account.source != Source.NONE and lost.judged_ns < _MIN_JUDGED_SHARE * (
+        usage.last_ns.max() - usage.first_ns.min()
+    ):
+        yield "most of its time lies outside its steps"
+    if lost.lone_ranks:
+        yield f"no peer makes the same calls as {named_ranks(lost.lone_ranks)}"
+
+
 class Slowdowns(Detector):
-    kinds = ("straggler", "slow_link", "slow_channel")
+    kinds = ("straggler", "slow_link", "slow_channel", "slow_stage", "imbalance", "slowdown")
 
     def __init__(self, index: MemberIndex, question: Question) -> None:
         super().__init__(index, question)
-        self._lateness = Lateness(index.n_workers, question.only)
+        self._gpu = GpuEvidence(index)
         self._links, self._channels = Links(question.only), Channels(question.only)
         self._has_two_channels = self._has_timed_sends = False
 
     def summarise(self, window: Window) -> _Summary:
         ops, sends = window.ops, window.details.get("transfers")
-        arrivals = Arrivals(window, self.question.only)
         has_two = (window.pattern == Pattern.COLLECTIVE) & (
             ops.n_channels - ops.n_channels_left_out > 1
         )
@@ -50,45 +96,36 @@ class Slowdowns(Detector):
             None if sends is None else (sends["is_send"] == 1) & (sends["net_wait_ns"] != UNKNOWN)
         )
         return _Summary(
-            self._lateness.summarise(window, arrivals),
-            self._links.summarise(window, arrivals),
-            self._channels.summarise(window, arrivals),
-            self._lateness.stalls.summarise(window),
+            self._gpu.summarise(window),
+            self._links.summarise(window),
+            self._channels.summarise(window),
             bool(has_two.any()),
             is_timed is not None and bool(is_timed.any()),
         )
 
     def add(self, summary: _Summary) -> None:
-        self._lateness.add(summary.lateness)
+        self._gpu.add(summary.gpu)
         self._links.add(summary.links)
         self._channels.add(summary.channels)
-        self._lateness.stalls.add(summary.stalls)
         self._has_two_channels |= summary.has_two_channels
         self._has_timed_sends |= summary.has_timed_sends
 
-    def result(self, facts: TraceFacts, overview: Overview) -> DetectorResult:
-        only = self.question.only
+    def result(self, record: Record) -> DetectorResult:
+        facts, account, only = record.facts, record.account, self.question.only
         run_ns = facts.totals.span.length_ns(only.since_ns, only.until_ns)
-        slow_links, explained = self._links.findings(facts, run_ns)
-        findings = find_stragglers(self._lateness, facts, run_ns) + slow_links
-        findings += self._channels.findings(facts, run_ns, explained)
-        # Lateness breaks ties, because fixing only one of two stragglers may save nothing.
-        findings.sort(key=lambda f: (-(f.cost_ns or 0), -f.evidence.get("lateness_p50_ns", 0)))
+        of_network, explained = self._links.findings(facts, run_ns)
+        of_network += self._channels.findings(facts, run_ns, explained)
+        findings = [each for each in of_network if (each.cost_share or 0) >= MIN_COST_SHARE]
+        if lost := explain_lost_time(account, facts, self._gpu, has_slow_network=bool(findings)):
+            findings += lost.findings
         return DetectorResult(
-            findings, [*self._straggler_coverage(facts), *self._other_coverage(facts)]
+            sorted(findings, key=lambda finding: -(finding.cost_ns or 0)),
+            [*_step_coverage(lost, account, facts), *self._network_coverage(facts)],
+            list(_doubts(lost, account, facts)),
+            lost.unexplained_share if lost else None,
         )
 
-    def _straggler_coverage(self, facts: TraceFacts) -> Iterator[Coverage]:
-        if (n_compared := self._lateness.n_compared) == 0:
-            reason = "Stragglers: no collective has times from two ranks that can be compared."
-            yield Coverage(["straggler"], False, reason)
-            return
-        yield Coverage(["straggler"], True, f"stragglers in {counted(n_compared, 'collective')}")
-        if not facts.index.has_channels.any() and facts.log is None:
-            reason = "Stragglers whose GPU is late: no channel shows when a kernel started."
-            yield Coverage(["straggler"], False, reason)
-
-    def _other_coverage(self, facts: TraceFacts) -> Iterator[Coverage]:
+    def _network_coverage(self, facts: TraceFacts) -> Iterator[Coverage]:
         if self._has_two_channels:
             yield Coverage(["slow_channel"], True, "slow channels")
         else:

@@ -11,6 +11,17 @@ ALPHA = 0.005
 _MIN_RATE = 0.002
 
 
+def is_unlikely(n_events: Array, n_trials: Array | int, rate: Array | float, n_tests: int) -> Array:
+    """Mark the counts that are too high for this rate, even among so many tests.
+
+    It uses Chernoff's bound on the tail of the binomial distribution.
+    """
+    share = (n_events / np.maximum(n_trials, 1)).clip(1e-9, 1 - 1e-9)
+    divergence = share * np.log(share / rate) + (1 - share) * np.log((1 - share) / (1 - rate))
+    is_high: Array = (share > rate) & (n_trials * divergence > np.log(n_tests / ALPHA))
+    return is_high
+
+
 def is_outlier(n_events: Array, n_chances: Array, is_severe: Array) -> Array:
     """Mark the outliers. A severe one need only go wrong four times as often as is usual."""
     tried = n_chances > 0

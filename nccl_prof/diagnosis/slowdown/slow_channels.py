@@ -14,7 +14,6 @@ from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.group_table import GroupTable, Sample
 from nccl_prof.diagnosis.findings import Finding
 from nccl_prof.diagnosis.labels import LabelTable, with_labels
-from nccl_prof.diagnosis.slowdown.arrivals import Arrivals
 from nccl_prof.diagnosis.slowdown.significance import MIN_EVENTS, is_outlier
 from nccl_prof.diagnosis.slowdown.slow_links import NETWORK_HINT
 from nccl_prof.pipeline.matching import Pattern
@@ -35,20 +34,17 @@ _LANES_PER_COMM = 256
 _MILLION = 10**6
 
 
-def _least_lag_ns(arrivals: Arrivals, n_comms: int) -> Array:
+def _least_lag_ns(window: Window) -> Array:
     """Return, for each communicator, the lag that taking turns at a GPU could explain."""
-    is_collective = arrivals.pattern == Pattern.COLLECTIVE
-    each, end_ns = (
-        groups.factorize(arrivals.collective[is_collective]),
-        arrivals.end_ns[is_collective],
-    )
+    rows = np.flatnonzero((window.pattern == Pattern.COLLECTIVE) & window.is_timed)
+    each, end_ns = groups.factorize(window.collective[rows]), window.end_ns[rows]
     spreads_ns = groups.group_max(end_ns, each) - groups.group_min(end_ns, each)
-    comm = groups.group_max(arrivals.comm[is_collective], each)
-    usual_ns = groups.lower_median(spreads_ns, comm, n_comms)
+    comm = groups.group_max(window.comm[rows], each)
+    usual_ns = groups.lower_median(spreads_ns, comm, len(window.index.comm_name))
     return np.where(usual_ns > _TAKING_TURNS_NS, 3 * usual_ns, 0)
 
 
-def _lags(window: Window, arrivals: Arrivals, rows: Array) -> Columns:
+def _lags(window: Window, rows: Array) -> Columns:
     """Return each channel of these operations that ended well after the mean of the others."""
     ops = window.ops
     # No channel lags by more than the spread of the ends, so most operations need no closer look.
@@ -66,7 +62,7 @@ def _lags(window: Window, arrivals: Arrivals, rows: Array) -> Columns:
     others_ns, comm = whole_ns[row] - lag_ns, window.comm[row]
     is_late = (lag_ns > MIN_CHANNEL_LAG_NS) & (lag_ns > MIN_CHANNEL_LAG_SHARE * others_ns)
     if is_late.any():
-        is_late &= lag_ns > _least_lag_ns(arrivals, len(window.index.comm_name))[comm]
+        is_late &= lag_ns > _least_lag_ns(window)[comm]
     lags = {"row": row, "lane": comm * _LANES_PER_COMM + channels.channel, "lag_ns": lag_ns}
     return rows_of(lags | {"others_ns": others_ns}, is_late)
 
@@ -89,7 +85,7 @@ class Channels:
         self._sample = Sample(["lane"], ["start_ns", "lag_ns", "slowdown_ppm"])
         self._labels = LabelTable()
 
-    def summarise(self, window: Window, arrivals: Arrivals) -> ChannelSummary | None:
+    def summarise(self, window: Window) -> ChannelSummary | None:
         ops = window.ops
         is_race = (window.pattern == Pattern.COLLECTIVE) & (ops.n_channels > 1)
         if len(rows := np.flatnonzero(is_race & self._only.mask(window))) == 0:
@@ -97,7 +93,7 @@ class Channels:
         chances = {
             name: getattr(ops, name)[rows] for name in ("member", "lowest_channel", "n_channels")
         }
-        lags = _lags(window, arrivals, rows)
+        lags = _lags(window, rows)
         row, lane, lag_ns = lags["row"], lags["lane"], lags["lag_ns"]
         slowdown_ppm = (_MILLION * (lag_ns / np.maximum(lags["others_ns"], 1))).astype(np.int64)
         each = groups.factorize(lane, window.collective[row])

@@ -8,9 +8,8 @@ from nccl_base.units import format_ns, format_ranks
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.group_table import GroupTable, Sample
-from nccl_prof.diagnosis.findings import Finding
+from nccl_prof.diagnosis.findings import Action, Finding
 from nccl_prof.diagnosis.labels import LabelTable, with_labels
-from nccl_prof.diagnosis.slowdown.arrivals import Arrivals
 from nccl_prof.diagnosis.slowdown.significance import is_outlier
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
@@ -67,9 +66,24 @@ def _cost_ns(sends: Columns) -> int:
     return int(groups.group_sum(extra_ns, groups.group_max(sends["comm"], each)).max())
 
 
+def _blamed_hosts(index: MemberIndex, sends: Columns) -> Array:
+    """Return the host that each slow send is blamed on. That is usually the sender's.
+
+    A host whose NIC is slow also slows the sends to it, and their senders are healthy.
+    """
+    sender = index.host_number[sends["worker"]]
+    receiver = np.append(index.host_number, -1)[sends["to_worker"]]
+    wait_ns = groups.lower_median(sends["wait_ns"], sender, index.n_workers + 1)
+    is_alike = (wait_ns[receiver] < 2 * wait_ns[sender]) & (wait_ns[sender] < 2 * wait_ns[receiver])
+    # Where a slow sender is also a slow receiver, it is the one that the two links share.
+    is_shared = np.isin(np.arange(index.n_workers + 1), receiver[is_alike & (receiver != sender)])
+    return np.where(is_alike & is_shared[receiver] & ~is_shared[sender], receiver, sender)
+
+
 @dataclass(frozen=True)
 class LinkSummary:
     turns: Columns
+    carried: Columns
     slow: Columns
     labels: Columns
 
@@ -80,9 +94,10 @@ class Links:
         # A turn is one link's part in one collective. Its channels are slow together.
         counts = dict.fromkeys(["n_turns", "n_slow_sends", *_N_OVER], groups.group_sum)
         self._turns = GroupTable(["link"], **counts)
+        self._carried = GroupTable(["link", "comm", "channel"])
         self._slow, self._labels = Sample(["link"], _OF_SLOW_SENDS), LabelTable()
 
-    def summarise(self, window: Window, arrivals: Arrivals) -> LinkSummary | None:
+    def summarise(self, window: Window) -> LinkSummary | None:
         if "transfers" not in window.details:
             return None
         sends = _timed_sends(window, self._only)
@@ -98,8 +113,7 @@ class Links:
 
         is_slow = sends["wait_ns"] > threshold_ns
         slow = rows_of(sends, is_slow)
-        took_ns, collective = arrivals.end_ns - arrivals.start_ns, window.collective[arrivals.row]
-        transfer_ns = groups.group_min(took_ns, collective, groups.n_groups(window.collective))
+        transfer_ns = groups.group_min(window.ops.duration_ns, window.collective)
         transfer_ns[transfer_ns == groups.HIGHEST] = 0
         # Steps overlap, so their waits may add up to more than the collective took.
         extra_ns = (slow["wait_ns"] - slow["usual_ns"]) * slow["steps_done"]
@@ -108,6 +122,7 @@ class Links:
         once = groups.first_rows(groups.factorize(turn[is_slow]))
         return LinkSummary(
             self._turns.reduce(turns | {"n_slow_sends": n_over[0]}),
+            self._carried.reduce(sends),
             {name: slow[name] for name in ("link", *_OF_SLOW_SENDS)},
             self._labels.summarise(window, slow["row"][once], slow["link"][once]),
         )
@@ -115,6 +130,7 @@ class Links:
     def add(self, summary: LinkSummary | None) -> None:
         if summary is not None:
             self._turns.add(summary.turns)
+            self._carried.add(summary.carried)
             self._slow.add(summary.slow)
             self._labels.add(summary.labels)
 
@@ -126,34 +142,44 @@ class Links:
         n_turns = turns["n_turns"]
         is_named = [is_outlier(turns[name], n_turns, 2 * turns[name] > n_turns) for name in _N_OVER]
         sends = rows_of(sends, np.isin(sends["link"], turns["link"][np.any(is_named, axis=0)]))
-        findings = []
-        for sender in np.unique(sends["worker"]).tolist():
-            own = rows_of(sends, sends["worker"] == sender)
+        findings, host = [], _blamed_hosts(facts.index, sends)
+        for number in np.unique(host).tolist():
+            own = rows_of(sends, host == number)
             links = rows_of(turns, np.isin(turns["link"], own["link"]))
             share = links[_N_OVER[0]].sum() / links["n_turns"].sum()
             # Of a long trace only some slow sends were kept, and they stand for all.
             cost_ns = _cost_ns(own) * int(links["n_slow_sends"].sum()) // len(own["link"])
-            finding = _link_finding(facts.index, own, share, min(cost_ns, run_ns), run_ns)
+            finding = _link_finding(facts.index, own, number, share, min(cost_ns, run_ns), run_ns)
             findings.append(with_labels(finding, self._labels.labels(links["link"], facts), facts))
-        return findings, set(zip(sends["comm"].tolist(), sends["channel"].tolist(), strict=True))
+        carried = rows_of(
+            self._carried.rows(), np.isin(self._carried.rows()["link"], sends["link"])
+        )
+        return findings, set(
+            zip(carried["comm"].tolist(), carried["channel"].tolist(), strict=True)
+        )
 
 
 def _link_finding(
-    index: MemberIndex, sends: Columns, share: float, cost_ns: int, run_ns: int
+    index: MemberIndex, sends: Columns, host: int, share: float, cost_ns: int, run_ns: int
 ) -> Finding:
-    sender = int(sends["worker"][0])
+    """Make one finding for all the slow links of a host."""
+    n_links = len(np.unique(sends["link"]))
+    sends = rows_of(sends, index.host_number[sends["worker"]] == host)
+    senders = np.unique(sends["worker"]).tolist()
     peers = index.ranks(np.unique(sends["to_worker"][sends["to_worker"] >= 0]).tolist())
     wait_ns, usual_ns = (int(np.median(sends[name])) for name in ("wait_ns", "usual_ns"))
     to = f" to rank{'s' * (len(peers) > 1)} {format_ranks(peers)}" if peers else ""
-    rank = index.world_rank[sender]
+    ranks, (waits, its) = (
+        index.ranks(senders),
+        ("waits", "its") if len(senders) == 1 else ("wait", "their"),
+    )
     return Finding(
         "slow_link",
-        [rank],
-        rank,
-        f"{index.describe([sender])} waits {format_ns(wait_ns)} for the network on each "
-        f"step of {share:.0%} of its "
-        f"sends{to}, where other links take {format_ns(usual_ns)}.",
-        "The ranks downstream only wait for it. Look at its NIC, its cable and its switch port.",
+        ranks,
+        ranks[0],
+        f"{index.describe(senders)} {waits} {format_ns(wait_ns)} for the network on each step of "
+        f"{share:.0%} of {its} sends{to}, where other links take {format_ns(usual_ns)}.",
+        f"The ranks downstream only wait. Look at {its} NIC, cable and switch port.",
         {
             "peer": peers[0] if peers else None,
             "peers": peers,
@@ -166,4 +192,6 @@ def _link_finding(
         },
         cost_ns=cost_ns,
         cost_share=cost_ns / run_ns,
+        # One slow link may be the fault of either end, or of a switch.
+        action=Action.DRAIN if n_links > 1 and len(peers) > 1 else Action.INVESTIGATE,
     )

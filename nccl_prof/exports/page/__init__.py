@@ -15,7 +15,7 @@ from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.gpu_use import describe_metrics, describe_stalls
 from nccl_prof.analysis.latency import Report
 from nccl_prof.analysis.overview import headline
-from nccl_prof.diagnosis.findings import Finding, cost_of
+from nccl_prof.diagnosis.findings import Finding, cost_of, verdict_of
 from nccl_prof.exports.output import replacing
 from nccl_prof.exports.page.charts import BINS_PER_DOUBLING, Cells, charts
 from nccl_prof.exports.page.plotly_js import plotly_js
@@ -30,6 +30,9 @@ _MAX_LISTED = 12
 _CHARTS = {
     "hang": ("timeline", "the timeline"),
     "straggler": ("lateness", "lateness by rank"),
+    "slow_stage": ("lateness", "lateness by rank"),
+    "imbalance": ("lateness", "lateness by rank"),
+    "slowdown": ("lateness", "lateness by rank"),
     "slow_channel": ("channels", "latency by channel"),
     "slow_link": ("channels", "latency by channel"),
     "data_quality": ("quality", "data quality"),
@@ -110,7 +113,7 @@ def write_page(database: Database, only: Condition, report: Report, output: Path
         headline=headline(report.overview),
         report=report,
         cards=list(map(_card, findings)),
-        is_clear=all(finding.kind == "data_quality" for finding in findings),
+        verdict=verdict_of(report.diagnosis),
         gpu_rows=[
             (
                 f'{row.func} of {format_bytes(row.bytes or 0)} on "{row.comm}"',

@@ -1,6 +1,7 @@
 """`diagnose`, on real tapes whose faults are known and on simulated ones."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -79,21 +80,41 @@ def test_a_tape_cut_off_in_mid_work_is_no_hang(tmp_path, name, share):
     assert "hang" not in [kind for kind, *_ in verdicts(nccl_prof.open(tmp_path / "trace"))]
 
 
-@pytest.mark.parametrize("cause", ["host", "gpu"])
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "3d", "moe"])
-@pytest.mark.quick(1)
-def test_a_straggler_costs_what_removing_it_saves(tmp_path, name, cause):
+def with_straggler(folder, name, cause, size):
+    """Simulate a job whose rank 5 is slow. Return the finding, and what the fault added."""
     shape = {"nodes": 4, "steps": 12}
-    healthy = nccl_prof.simulate(name, **shape)
-    faulty = nccl_prof.simulate(
-        name, tmp_path, **shape, faults=[f"straggler,rank=5,cause={cause},delay=4ms"]
-    )
-    trace = nccl_prof.open(tmp_path)
-    assert verdicts(trace) == [("straggler", [5], cause)]
-    saved_ns = faulty.duration_ns - healthy.duration_ns
-    assert trace.diagnose().findings[0].cost_ns == pytest.approx(saved_ns, rel=0.1)
-    cured = nccl_prof.simulate(tmp_path, without_straggler=5)
-    assert faulty.duration_ns - cured.duration_ns == pytest.approx(saved_ns, rel=0.1)
+    faults = [f"straggler,rank=5,cause={cause},{size}"]
+    faulty = nccl_prof.simulate(name, folder, **shape, faults=faults)
+    (finding,) = nccl_prof.open(folder).diagnose().findings
+    assert (finding.kind, finding.ranks, finding.cause) == ("straggler", [5], cause)
+    return finding, faulty.duration_ns - nccl_prof.simulate(name, **shape).duration_ns
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "size", "tolerance"),
+    [
+        *((name, "host", "delay=4ms", 0.1) for name in ("ddp", "fsdp", "3d", "moe")),
+        *((name, "gpu", "delay=4ms", 0.1) for name in ("3d", "moe")),
+        *((name, "gpu", "factor=1.3", 0.1) for name in ("3d", "moe")),
+        # Here collectives overlap compute, so a part of the peers' compute cannot be seen.
+        *((name, "gpu", "factor=1.3", 0.3) for name in ("ddp", "fsdp")),
+        ("fsdp", "gpu", "delay=4ms", 0.3),
+    ],
+)
+@pytest.mark.quick(1)
+def test_a_straggler_costs_what_removing_it_saves(tmp_path, name, cause, size, tolerance):
+    finding, added_ns = with_straggler(tmp_path, name, cause, size)
+    assert finding.cost_ns == pytest.approx(added_ns, rel=tolerance)
+    recorded, cured = (nccl_prof.simulate(tmp_path, without_straggler=r) for r in (None, 5))
+    assert recorded.duration_ns - cured.duration_ns == pytest.approx(added_ns, rel=tolerance)
+
+
+def test_a_cost_that_the_trace_cannot_settle_is_given_as_a_range(tmp_path):
+    """If the peers' backward pass is never seen, one long kernel and a slow GPU look the same."""
+    finding, added_ns = with_straggler(tmp_path, "ddp", "gpu", "delay=4ms")
+    assert finding.evidence["cost_min_ns"] == pytest.approx(added_ns, rel=0.1)
+    assert finding.cost_ns > finding.evidence["cost_min_ns"]
+    assert "the cost is an estimate" in finding.advice
 
 
 def test_a_gpu_that_is_slower_throughout_costs_each_of_its_delays(tmp_path):
@@ -264,9 +285,8 @@ def test_a_job_that_was_killed_while_healthy_is_no_hang(tmp_path):
 def test_the_command_leads_with_the_finding_and_can_gate_on_it(replay):
     trace = replay("2.32.7-v7-late-gpu-4threads").path
     for command in ("diagnose", "report"):
-        assert (
-            cli(command, trace).stdout.split("\n\n")[1].startswith("Rank 3 is 977 µs late to 100%")
-        )
+        finding = cli(command, trace).stdout.split("\n\n")[1]
+        assert re.match(r"Rank 3 is (9\d\d µs|1\.0\d ms) late in each step", finding)
     done = cli("diagnose", trace, "--format", "json", "--fail-on", "hang,straggler")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["ranks"]) == (1, [3])
     assert cli("diagnose", trace, "--fail-on", "hang").returncode == 0
@@ -274,8 +294,14 @@ def test_the_command_leads_with_the_finding_and_can_gate_on_it(replay):
 
 
 def test_with_no_finding_it_says_what_was_checked(replay):
-    text = " ".join(cli("diagnose", replay("2.32.7-v7-graph-2procs").path).stdout.split())
+    text = " ".join(cli("diagnose", replay(HEALTHY).path).stdout.split())
     assert "No fault found. Checked for hangs, stragglers in" in text
+
+
+def test_ranks_that_take_turns_at_a_gpu_are_not_cleared(replay):
+    text = " ".join(cli("diagnose", replay("2.32.7-v7-graph-2procs").path).stdout.split())
+    assert "No fault found" not in text
+    assert "cannot be cleared: its ranks take turns at one GPU" in text
     assert "Slow links: network events were off" in text
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import nccl_prof
+from nccl_prof.diagnosis.registry import KINDS
 from nccl_prof.importers import registry
 from nccl_prof.importers.logged import LoggedProcess, Member, OpSignature
 from nccl_prof.importers.registry import Capabilities, Importer, capabilities_of
@@ -16,9 +17,9 @@ from programs import execute, rows
     ("source", "has_channels", "kinds"),
     [
         ("inspector", True, {"hang", "slow_link"}),
-        ("inspector", False, {"hang", "straggler", "slow_channel", "slow_link"}),
+        ("inspector", False, {"hang", "slow_channel", "slow_link"}),
         ("kineto", False, {"hang", "slow_channel", "slow_link"}),
-        ("flight-recorder", False, {"straggler", "slow_channel", "slow_link"}),
+        ("flight-recorder", False, set(KINDS) - {"hang", "data_quality"}),
     ],
 )
 def test_a_source_declares_what_it_cannot_show(source, has_channels, kinds):

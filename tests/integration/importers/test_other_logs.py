@@ -307,8 +307,9 @@ def test_an_all_to_all_with_no_sends_is_run_again_but_not_fitted(tmp_path):
 @pytest.mark.parametrize(
     ("log", "kind", "status"),
     [
-        (PLAIN, "straggler", 1),
-        (PLAIN, "any", 1),
+        (PLAIN, "slowdown", 1),
+        (PLAIN, "slow_channel", 1),
+        (PLAIN, "straggler", 0),
         (VERBOSE, "hang", 1),
         (VERBOSE, "slow_channel", 0),
     ],

@@ -269,6 +269,6 @@ def test_a_label_that_is_not_there_is_named(trained, options, words):
         trained.report(**options)
 
 
-def test_a_trace_with_no_labels_says_how_to_get_them(tmp_path):
+def test_a_trace_with_no_labels_and_no_pattern_says_how_to_get_them(tmp_path):
     with pytest.raises(nccl_prof.Error, match=r"no steps.*nccl_prof\.step\(\)"):
-        nccl_prof.open(synthetic(tmp_path, 3)).report(by="step")
+        nccl_prof.open(synthetic(tmp_path, 2)).report(by="step")

@@ -198,7 +198,13 @@ def test_many_windows_find_what_one_does(fault, tmp_path, monkeypatch):
 
 def test_drifting_clocks_stay_aligned_from_window_to_window(tmp_path, monkeypatch):
     steps = Step(compute="100ms"), Step(op="AllReduce", bytes="1MiB", channels=1)
-    shape = {"nodes": 4, "steps": 3000, "clock_drift_ppm": 50, "clock_skew": "90s"}
+    shape = {
+        "nodes": 4,
+        "steps": 3000,
+        "clock_drift_ppm": 50,
+        "clock_skew": "90s",
+        "noise": "quiet",
+    }
     nccl_prof.simulate(workload(*steps, **shape), tmp_path)
     monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 4000 * n_processes)
     trace = nccl_prof.open(tmp_path)

@@ -1,0 +1,179 @@
+"""Keeps the kernels of a few consecutive steps, for the analyses that need every kernel."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages
+from nccl_prof.analysis.steps.own_time import Gaps
+from nccl_prof.reader import groups
+from nccl_prof.reader.columns import Array, Table
+from nccl_prof.reader.tables import Runs
+
+# An excerpt has this many kernels and this many steps, unless that takes more than the limit.
+_MIN_KERNELS, _MIN_STEPS = 100_000, 4
+_MAX_KERNELS = 800_000
+# A kernel that starts this soon after the previous one's end was queued behind it.
+QUEUED_NS = 20_000
+# A shorter gap holds no compute worth the name.
+MIN_GAP_NS = 100_000
+# Compute overlaps a collective if the time from start to start varies less than this, against the
+# gap. The test holds only while the longest gap varies by less than the second share of itself.
+_MAX_SPREAD_RATIO, _MAX_GAP_SPREAD = 0.85, 0.028
+_MIN_VANISHED_SHARE = 0.05
+_MIN_OVERLAP_SAMPLES = 16
+_CLOCK_ERROR_DIVISOR = 1000
+
+
+@dataclass(frozen=True)
+class Part:
+    """Holds one window's kernels, with their gaps and their steps."""
+
+    kernels: Kernels
+    gaps: Gaps
+    step: Array
+    messages: Messages
+
+
+@dataclass(frozen=True)
+class _Steps(Table):
+    step: Array
+
+
+class Excerpt:
+    """Has a row for each kernel, sorted by worker and then by the time of the call."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        runs = Runs.sorting([part.kernels.worker for part in parts])
+        self.kernels = runs.join([part.kernels for part in parts])
+        self.gaps = runs.join([part.gaps for part in parts])
+        self.step = runs.join([_Steps(part.step) for part in parts]).step
+        self.messages = Messages.concat([part.messages for part in parts])
+
+    @cached_property
+    def cell(self) -> Array:
+        """Number each worker's part in each step."""
+        cell: Array = groups.begins_run(self.kernels.worker, self.step).cumsum() - 1
+        return cell
+
+    @cached_property
+    def slot(self) -> Array:
+        """Number the places in a step. Steps with other kinds of kernel have other places."""
+        kernels, cell = self.kernels, self.cell
+        done = kernels.content.cumsum() - kernels.content
+        done -= done[groups.run_starts(cell)][cell]
+        content = groups.factorize(groups.group_sum(kernels.content, cell))[cell]
+        # Tiny collectives add nothing to what is done, so their order tells them apart.
+        return groups.factorize(
+            content, done, groups.ordinals(groups.begins_run(cell, done).cumsum())
+        )
+
+    @cached_property
+    def _series(self) -> Array:
+        return groups.factorize(self.kernels.worker, self.slot)
+
+    @cached_property
+    def usual_gap_ns(self) -> Array:
+        """Return the median gap of each kernel's own rank, at its place in the step."""
+        gap_ns: Array = groups.lower_median(self.gaps.own_ns, self._series)[self._series]
+        return gap_ns
+
+    @cached_property
+    def busy_before_ns(self) -> Array:
+        """Return how long NCCL was busy before each gap.
+
+        That is the time of the kernel before it, and of those that it always follows at once. A
+        step begins only when the one before it has its results, so its first gap gets 0.
+        """
+        kernels, rows = self.kernels, np.arange(len(self.step))
+        is_first = groups.begins_run(kernels.worker)
+        mean_gap_ns = groups.group_sum(self.gaps.own_ns, self._series) // np.bincount(self._series)
+        has_gap = groups.group_max(mean_gap_ns[self._series], self.slot) >= 2 * QUEUED_NS
+        opener = np.roll(np.maximum.accumulate(rows * (has_gap[self.slot] | is_first)), 1)
+        so_far_ns = kernels.start_ns - self.gaps.own_ns.cumsum()
+        busy_ns: Array = (so_far_ns - so_far_ns[opener]).clip(0)
+        busy_ns[groups.run_starts(self.cell)] = 0
+        return busy_ns
+
+    @cached_property
+    def is_concurrent(self) -> Array:
+        """Mark the kernels that started while an earlier one of their rank was still running."""
+        worker, start_ns, end_ns = self.kernels.worker, self.kernels.start_ns, self.kernels.end_ns
+        # An end is its start plus a duration on the GPU's clock, so it may be a little too late.
+        earliest_end_ns = end_ns - QUEUED_NS - (end_ns - start_ns) // _CLOCK_ERROR_DIVISOR
+        ended_ns = np.roll(groups.running_max(earliest_end_ns, worker), 1)
+        is_concurrent: Array = (start_ns < ended_ns) & ~groups.begins_run(worker)
+        return is_concurrent & ~self.kernels.has(Flag.UNTIMED)
+
+    @cached_property
+    def follows_overlap(self) -> Array:
+        """Mark the kernels whose compute ran beside the kernel before them, and not after it.
+
+        Such compute goes on however long the collective takes. So the time from start to start
+        varies less among peers than the gap does, and otherwise it varies more. Ranks with uneven
+        work look the same, so that shows nothing where the step's longest gap varies much. A gap
+        that sometimes vanishes does, since only a collective that runs beside it can hide compute.
+        """
+        slot, gap_ns, usual_ns = self.slot, self.gaps.own_ns, self.usual_gap_ns
+        peers = groups.factorize(self.step, slot)
+
+        def spread_of(times_ns: Array) -> Array:
+            for among in (peers, self._series):
+                times_ns = times_ns - groups.median(times_ns, among)[among]
+            spread_ns: Array = groups.lower_median(np.abs(times_ns), slot)[slot]
+            return spread_ns
+
+        spread_ns, cell = spread_of(gap_ns), self.cell
+        is_longest = usual_ns == groups.group_max(usual_ns, cell)[cell]
+        is_uneven = groups.group_any(is_longest & (spread_ns > _MAX_GAP_SPREAD * usual_ns), cell)
+        is_steady = spread_of(gap_ns + self.busy_before_ns) < _MAX_SPREAD_RATIO * spread_ns
+        n_samples = np.bincount(slot)
+        vanishes = np.bincount(slot, gap_ns < QUEUED_NS) >= _MIN_VANISHED_SHARE * n_samples
+        can_tell = (n_samples >= _MIN_OVERLAP_SAMPLES)[slot] & ~groups.begins_run(cell)
+        can_tell &= (groups.group_max(usual_ns, slot) >= MIN_GAP_NS)[slot]
+        follows = can_tell & ((is_steady & ~is_uneven[cell]) | vanishes[slot])
+        # Calls of one kind go to one stream, so what holds for most of them holds for all.
+        kind_before = groups.factorize(np.roll(self.kernels.kind, 1))
+        is_usual = 2 * np.bincount(kind_before, follows) > np.bincount(kind_before, can_tell)
+        is_overlapped: Array = follows | (can_tell & is_usual[kind_before])
+        return is_overlapped
+
+
+class ExcerptKeeper:
+    """Keeps the stretch of the job whose steps were slowest. Of a short job it keeps all."""
+
+    def __init__(self, keeps_all: bool = False) -> None:
+        self._keeps_all = keeps_all
+        self._open: list[Part] = []
+        self._slowest: list[Part] = []
+
+    @staticmethod
+    def _n_steps(parts: list[Part]) -> float:
+        """Return how many steps the parts span, on average over the workers at their edges."""
+        first, last = parts[0], parts[-1]
+        began = first.step[groups.run_starts(first.kernels.worker)].mean()
+        return float(last.step[groups.run_starts(last.kernels.worker) - 1].mean() - began)
+
+    @classmethod
+    def _ns_per_kernel(cls, parts: list[Part]) -> float:
+        """Return the pace of the job. Start-up and the first step do not count."""
+        settled = [part.kernels.end_ns[part.step > 0] for part in parts]
+        if not (settled := [end_ns for end_ns in settled if len(end_ns)]):
+            return 0
+        return float(settled[-1].max() - settled[0].min()) / sum(map(len, settled))
+
+    def add(self, part: Part) -> None:
+        self._open.append(part)
+        if self._keeps_all:
+            return
+        n_kernels = sum(len(each.step) for each in self._open)
+        is_long_enough = n_kernels >= _MIN_KERNELS and self._n_steps(self._open) >= _MIN_STEPS
+        if is_long_enough or n_kernels >= _MAX_KERNELS:
+            self._slowest = max(self._open, self._slowest, key=self._ns_per_kernel)
+            self._open = []
+
+    def parts(self) -> list[Part]:
+        if self._open and self._n_steps(self._open) >= _MIN_STEPS:
+            return max(self._open, self._slowest, key=self._ns_per_kernel)
+        return self._slowest or self._open

@@ -1,0 +1,77 @@
+"""Measures the time that each rank spends between its NCCL kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.analysis.steps.kernels import Flag, Kernels
+from nccl_prof.reader import groups
+from nccl_prof.reader.columns import UNKNOWN, Array, Table
+
+
+@dataclass(frozen=True)
+class Gaps(Table):
+    """Has a row for each kernel, and describes the time before it."""
+
+    own_ns: Array  # For this long before its start, no NCCL kernel of its rank was running.
+    uncalled_ns: Array  # For this part of `own_ns`, the host had not yet called it.
+
+
+@dataclass(frozen=True)
+class _Previous(Table):
+    end_ns: Array  # The latest end of all the worker's earlier kernels.
+    is_untimed: Array
+
+
+class GapMeter:
+    """Measures the gaps of one window after another. It remembers each worker's last kernel."""
+
+    def __init__(self, n_workers: int) -> None:
+        self._last = _Previous(np.full(n_workers, UNKNOWN), np.zeros(n_workers, bool))
+
+    def _previous(self, kernels: Kernels) -> _Previous:
+        first = groups.run_starts(kernels.worker)
+        workers, last = kernels.worker[first], np.append(first[1:], len(kernels)) - 1
+        end_ns = kernels.end_ns.copy()
+        end_ns[first] = np.maximum(end_ns[first], self._last.end_ns[workers])
+        own = _Previous(groups.running_max(end_ns, kernels.worker), kernels.has(Flag.UNTIMED))
+        previous = {name: np.roll(column, 1) for name, column in vars(own).items()}
+        for name, remembered in vars(self._last).items():
+            previous[name][first] = remembered[workers]
+            remembered[workers] = getattr(own, name)[last]
+        # A worker's very first kernel has no gap.
+        new = first[previous["end_ns"][first] == UNKNOWN]
+        previous["end_ns"][new] = kernels.start_ns[new]
+        return _Previous(**previous)
+
+    def measure(self, kernels: Kernels, turn_ns: int) -> Gaps:
+        """Return the gaps. A kernel may wait `turn_ns` for its turn at a GPU that is shared."""
+        previous, call_ns = self._previous(kernels), kernels.call_ns
+        own_ns = np.maximum(kernels.start_ns - previous.end_ns, 0)
+        uncalled_ns = np.minimum(np.maximum(call_ns - previous.end_ns, 0), own_ns)
+        if turn_ns:
+            own_ns = np.maximum(own_ns - turn_ns, uncalled_ns)
+        # Beside a kernel with no trusted time, only the host's part of a gap is known.
+        np.copyto(own_ns, uncalled_ns, where=previous.is_untimed | kernels.has(Flag.UNTIMED))
+        if (is_left_out := kernels.has(Flag.LEFT_OUT)).any():
+            own_ns[is_left_out] = uncalled_ns[is_left_out] = 0
+        return Gaps(own_ns, uncalled_ns)
+
+
+def lateness_by_operation(kernels: Kernels, gaps: Gaps, stage: Array) -> Gaps:
+    """Return the part of each gap that made its rank late, for a job that has no steps.
+
+    A rank is compared with those ranks of the collective that made the same call before it. One
+    that had waited elsewhere starts late, but its gap is normal. So the lesser of the two counts.
+    """
+    is_first = groups.begins_run(kernels.worker)
+    previous_kind = np.where(is_first, 0, np.roll(kernels.kind, 1))
+    peers = groups.factorize(kernels.collective, previous_kind, stage[kernels.worker])
+
+    def above_least(values: Array) -> Array:
+        excess: Array = values - groups.group_min(values, peers)[peers]
+        return excess
+
+    late_ns = np.minimum(above_least(kernels.start_ns), above_least(gaps.own_ns))
+    late_ns[kernels.has(Flag.PAIR) | is_first] = 0
+    return Gaps(late_ns, np.minimum(above_least(gaps.uncalled_ns), late_ns))

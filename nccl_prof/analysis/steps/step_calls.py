@@ -1,0 +1,39 @@
+"""Tells which step an operation belongs to, in a job that has no labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.pipeline.window import Window
+from nccl_prof.reader import groups
+from nccl_prof.reader.columns import UNKNOWN, Array, first_known
+
+
+@dataclass(frozen=True)
+class StepCalls:
+    """Has a row for each rank's step, sorted by worker and then by time."""
+
+    worker: Array
+    step: Array
+    first_call_ns: Array
+    last_call_ns: Array
+
+    def steps_of(self, window: Window) -> Array:
+        """Return each operation's step, or UNKNOWN."""
+        call_ns = first_known(window.ops.call_ns, window.ops.start_ns)
+        steps, workers = np.full(len(window), UNKNOWN), np.arange(window.index.n_workers + 1)
+        rows, own = np.searchsorted(window.worker, workers), np.searchsorted(self.worker, workers)
+        for worker in np.flatnonzero((np.diff(rows) > 0) & (np.diff(own) > 0)).tolist():
+            ops, first = slice(*rows[worker : worker + 2]), own[worker]
+            begun_ns = self.first_call_ns[first : own[worker + 1]]
+            at = first + np.searchsorted(begun_ns, call_ns[ops], "right") - 1
+            is_inside = (at >= first) & (call_ns[ops] <= self.last_call_ns[at])
+            steps[ops] = np.where(is_inside, self.step[at], UNKNOWN)
+        return steps
+
+    def calls_between(self, first_step: int, last_step: int) -> tuple[list[int], list[int]]:
+        """Return the times of each worker's first and last calls in a range of steps."""
+        rows = np.flatnonzero((self.step >= first_step) & (self.step <= last_step))
+        worker, size = self.worker[rows], groups.n_groups(self.worker)
+        first_ns = groups.group_min(self.first_call_ns[rows], worker, size)
+        return first_ns.tolist(), groups.group_max(self.last_call_ns[rows], worker, size).tolist()

@@ -1,0 +1,42 @@
+"""Tells whether ranks take turns at one GPU, which gives them long gaps with no fault."""
+
+import numpy as np
+
+from nccl_prof.analysis.steps.kernels import Flag, Kernels
+from nccl_prof.reader import groups
+from nccl_prof.reader.member_index import MemberIndex
+
+# The driver gives each process 2.3 ms at a time on an H100 or an H200.
+_TIME_SLICE_NS = 2_500_000
+# Ranks that run at the same time end a collective within some tens of microseconds. Between these
+# two limits, it depends on whether they are known to share a GPU.
+_CONCURRENT_SPREAD_NS, _TAKING_TURNS_SPREAD_NS = 50_000, 300_000
+_MAX_KERNELS_MEASURED = 20_000
+
+
+def _end_spread_ns(kernels: Kernels) -> int | None:
+    """Return how far apart the ranks of a collective usually end, if any collective shows it."""
+    rows = np.flatnonzero(kernels.has(Flag.WAITS_FOR_ALL) & ~kernels.has(Flag.UNTIMED))
+    if len(rows) > _MAX_KERNELS_MEASURED:
+        rows = rows[kernels.collective[rows] % (len(rows) // _MAX_KERNELS_MEASURED | 1) == 0]
+    collective, end_ns = groups.factorize(kernels.collective[rows]), kernels.end_ns[rows]
+    spreads_ns = groups.group_max(end_ns, collective) - groups.group_min(end_ns, collective)
+    spreads_ns = spreads_ns[groups.group_count(collective) > 1]
+    return int(np.median(spreads_ns)) if len(spreads_ns) else None
+
+
+def turn_ns(kernels: Kernels, index: MemberIndex) -> int:
+    """Return how long a kernel may wait for its turn, or 0 if the ranks do not take turns.
+
+    Processes that share a GPU do, unless NVIDIA's Multi-Process Service runs them together.
+    """
+    n_sharing = 1
+    if all(index.gpu_uuid):
+        first_of_process = groups.first_rows(groups.factorize(index.gpu, index.process))
+        if (n_sharing := int(np.bincount(index.gpu[first_of_process]).max())) == 1:
+            return 0
+    if (spread_ns := _end_spread_ns(kernels)) is None:
+        return n_sharing * _TIME_SLICE_NS if n_sharing > 1 else 0
+    if spread_ns <= (_CONCURRENT_SPREAD_NS if n_sharing > 1 else _TAKING_TURNS_SPREAD_NS):
+        return 0
+    return max(2 * spread_ns, n_sharing * _TIME_SLICE_NS)

@@ -1,0 +1,123 @@
+"""Works out what each suspect costs the job, and keeps those that matter."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nccl_prof.diagnosis.slowdown.peers import Comparison
+from nccl_prof.diagnosis.slowdown.replay import Replay
+from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, uneven_work
+
+# A fault is reported from this share of the steps' time.
+MIN_COST_SHARE = 0.01
+# Healthy jobs lose 1 to 2% to jitter that moves from rank to rank, so an imbalance must cost more.
+MIN_IMBALANCE_SHARE = 0.03
+# A fault that is still going on needs this share of the time since it began.
+_MIN_RECENT_SHARE = 0.03
+# Beside another fault, a rank whose delays are this share of the time is named at any cost.
+_MIN_MASKED_SHARE = 0.02
+# A replay takes some milliseconds, so lesser suspects are taken to cost their whole delay.
+_MAX_REPLAYED = 8
+# Lost time below this share is not worth a replay.
+_MIN_REPLAYED_SHARE = 0.005
+
+
+@dataclass(frozen=True)
+class Costed:
+    suspect: Suspect
+    # This share of its delays makes the job longer. It is under 1 where slack hides some of them.
+    exposed_share: float
+    cost_ns: int
+    is_masked: bool = False  # It would matter, but for another fault.
+
+
+@dataclass(frozen=True)
+class Costs:
+    faults: list[Costed]  # The costliest comes first.
+    unexplained_ns: int
+
+
+def _matters(costed: Costed, compared: Comparison) -> bool:
+    suspect = costed.suspect
+    if suspect.pattern in (Pattern.PAUSES, Pattern.UNEVEN_WORK):
+        return costed.cost_ns >= MIN_IMBALANCE_SHARE * compared.total_ns
+    rows = suspect.late_rows
+    if suspect.is_lasting and rows[-1] == len(compared.times) - 1:
+        since_ns = compared.sum_ns(
+            compared.times.duration_ns * (np.arange(rows[-1] + 1) >= rows[0])
+        )
+        if costed.cost_ns >= _MIN_RECENT_SHARE * since_ns:
+            return True
+    return costed.cost_ns >= MIN_COST_SHARE * compared.total_ns
+
+
+def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
+    return Costed(suspect, 1, compared.sum_ns(suspect.worst_ns))
+
+
+def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
+    """Correct each cost to what the suspect would add to a job that had no other fault."""
+    if not replay.is_whole:
+        shares = [replay.real_share(each.suspect) for each in costed]
+        return [
+            Costed(c.suspect, s, round(s * c.cost_ns)) for c, s in zip(costed, shares, strict=True)
+        ]
+    cuts_ns = [replay.cuts_ns(each.suspect) for each in costed]
+    all_cuts_ns, corrected = np.sum(cuts_ns, axis=0), []
+    for each, own_ns in zip(costed, cuts_ns, strict=True):
+        if (delays_ns := replay.worst_delays_ns(each.suspect)) > 0:
+            workers = each.suspect.workers
+            saved_ns = replay.saving_ns(all_cuts_ns, workers)
+            if len(costed) > 1:
+                saved_ns -= replay.saving_ns(all_cuts_ns - own_ns, workers)
+            share = max(saved_ns, 0) / delays_ns
+            corrected.append(Costed(each.suspect, share, round(share * each.cost_ns)))
+        else:
+            corrected.append(each)
+    return corrected
+
+
+def _as_one_imbalance(costed: list[Costed]) -> list[Costed]:
+    """Join pauses and uneven work, under the name of the costlier."""
+    moving = [c for c in costed if c.suspect.pattern in (Pattern.PAUSES, Pattern.UNEVEN_WORK)]
+    if len(moving) < 2:
+        return costed
+    pauses, work = sorted(moving, key=lambda each: each.suspect.pattern != Pattern.PAUSES)
+    if pauses.cost_ns >= work.cost_ns:
+        return costed
+    delay_ns = work.suspect.delay_ns.copy()
+    delay_ns[:, pauses.suspect.workers] += pauses.suspect.delay_ns
+    joined = replace(work.suspect, delay_ns=delay_ns)
+    others = [each for each in costed if each is not pauses and each is not work]
+    return [*others, Costed(joined, 1, 0)]
+
+
+def weigh(
+    suspects: list[Suspect], compared: Comparison, replay: Replay, has_slow_network: bool
+) -> Costs:
+    """Return the suspects that cost enough, and the time that none of them explains."""
+    costed = [_whole_cost(each, compared) for each in suspects]
+    costed = [
+        each
+        for each in costed
+        if each.suspect.pattern == Pattern.PAUSES or _matters(each, compared)
+    ]
+    work = _whole_cost(uneven_work(compared, [each.suspect for each in costed]), compared)
+    costed = _as_one_imbalance([*costed, work])
+    costed = [_whole_cost(each.suspect, compared) for each in costed]
+    costed.sort(key=lambda each: -each.cost_ns)
+    if costed[0].cost_ns >= _MIN_REPLAYED_SHARE * compared.total_ns:
+        costed = _replayed(costed[:_MAX_REPLAYED], replay) + costed[_MAX_REPLAYED:]
+    faults = [each for each in costed if _matters(each, compared)]
+    if faults or has_slow_network:
+        # A replay cannot undo longer transfers, so they may hide a slow rank that is real.
+        faults += [
+            replace(each, is_masked=True)
+            for each in costed
+            if each.suspect.pattern == Pattern.STRAGGLER
+            and each.suspect.is_lasting
+            and not _matters(each, compared)
+            and _whole_cost(each.suspect, compared).cost_ns >= _MIN_MASKED_SHARE * compared.total_ns
+        ]
+    unexplained_ns = sum(each.cost_ns for each in costed) - sum(each.cost_ns for each in faults)
+    return Costs(sorted(faults, key=lambda each: -each.cost_ns), unexplained_ns)

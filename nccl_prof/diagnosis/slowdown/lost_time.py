@@ -1,0 +1,108 @@
+"""Starts from the time that a job lost, and explains it with findings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.analysis.facts import TraceFacts
+from nccl_prof.analysis.steps.accounting import Account
+from nccl_prof.analysis.steps.learning import Source
+from nccl_prof.diagnosis.findings import Finding
+from nccl_prof.diagnosis.slowdown.case import Case
+from nccl_prof.diagnosis.slowdown.costs import weigh
+from nccl_prof.diagnosis.slowdown.evidence import GpuEvidence
+from nccl_prof.diagnosis.slowdown.peers import Comparison, compare_with_peers
+from nccl_prof.diagnosis.slowdown.replay import Replay
+from nccl_prof.diagnosis.slowdown.shared_faults import (
+    imbalance_finding,
+    slow_stage_finding,
+    slowdown_finding,
+)
+from nccl_prof.diagnosis.slowdown.stages import find_slow_stages
+from nccl_prof.diagnosis.slowdown.stragglers import straggler_finding
+from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_stragglers
+from nccl_prof.diagnosis.slowdown.whole_job import job_history
+from nccl_prof.reader import groups
+from nccl_prof.reader.columns import Array
+
+# With a smaller share of timed operations than this, the ranks are not compared at all.
+_MIN_TIMED_SHARE = 0.1
+# A rank may be a victim if it waits longer than its peers by this share of its excess.
+_VICTIM_WAITING_SHARE = 0.25
+_MIN_UNEVEN_STEPS = 5
+
+
+@dataclass(frozen=True)
+class LostTime:
+    findings: list[Finding]
+    unexplained_share: float
+    n_steps: int  # So many steps, or intervals, were judged.
+    judged_ns: int
+    lone_ranks: list[int]  # These make other calls than the ranks that should be their peers.
+
+
+def _may_be_victims(account: Account, compared: Comparison, facts: TraceFacts) -> Array:
+    """Mark the workers whose gaps may be long only because they include waiting.
+
+    That happens if operations are missing, or if they run side by side. Such a worker also waits
+    longer than its peers in some family of communicators, which a real straggler does not.
+    """
+    index, usage = account.index, account.usage
+    if facts.metadata.is_complete and not account.has_concurrent_kernels:
+        return np.zeros(index.n_workers, bool)
+    waiting_ns = usage.waiting_ns.sum(axis=1)
+    peers = groups.factorize(account.family[index.comm], compared.role[index.worker])
+    longer_ns = waiting_ns - groups.lower_median(waiting_ns, peers)[peers]
+    longer_ns = groups.group_max(longer_ns, index.worker, index.n_workers)
+    excess_ns = compared.weight @ compared.excess_ns.clip(0)
+    may_be_victim: Array = longer_ns > _VICTIM_WAITING_SHARE * excess_ns
+    return may_be_victim
+
+
+def _lone_workers(account: Account, compared: Comparison) -> Array:
+    has_company = np.bincount(account.stage + 1)[account.stage + 1] > 1
+    n_steps = compared.cells.is_present.sum(axis=0)
+    return np.flatnonzero(has_company & (2 * compared.has_peer.sum(axis=0) <= n_steps))
+
+
+def _shows_imbalance(suspect: Suspect, account: Account) -> bool:
+    """Tell whether delays that move have come often enough. Uneven work needs steps to show in."""
+    if suspect.pattern == Pattern.PAUSES:
+        return not account.index.is_sampled
+    return account.source != Source.NONE and len(suspect.late_rows) >= _MIN_UNEVEN_STEPS
+
+
+def explain_lost_time(
+    account: Account, facts: TraceFacts, gpu: GpuEvidence, has_slow_network: bool = False
+) -> LostTime | None:
+    """Return the findings, or None if the trace has no times that could be compared."""
+    if account.timed_share < _MIN_TIMED_SHARE or (compared := compare_with_peers(account)) is None:
+        return None
+    has_steps = account.source != Source.NONE
+    case = Case(facts, account, compared, Replay(account, compared, facts.metadata.is_complete))
+    suspects = find_stragglers(compared, _may_be_victims(account, compared, facts))
+    suspects += find_slow_stages(account, compared) if has_steps else []
+    costs = weigh(suspects, compared, case.replay, has_slow_network)
+    findings, unexplained_ns = [], costs.unexplained_ns
+    for fault in costs.faults:
+        if fault.suspect.pattern == Pattern.STRAGGLER:
+            findings.append(straggler_finding(case, fault, gpu))
+        elif fault.suspect.pattern == Pattern.SLOW_STAGE:
+            findings.append(slow_stage_finding(case, fault))
+        elif _shows_imbalance(fault.suspect, account):
+            findings.append(imbalance_finding(case, fault))
+        else:
+            unexplained_ns += fault.cost_ns
+    if has_steps:
+        history = job_history(compared, costs.faults)
+        unexplained_ns += 0 if has_slow_network else history.unexplained_ns
+        # A slow link or channel is the better explanation of longer transfers.
+        if history.change and (history.change.is_compute or not has_slow_network):
+            findings.append(slowdown_finding(case, history.change))
+    return LostTime(
+        findings,
+        unexplained_ns / compared.total_ns,
+        round(compared.weight.sum()),
+        compared.total_ns,
+        account.index.ranks(_lone_workers(account, compared).tolist()),
+    )

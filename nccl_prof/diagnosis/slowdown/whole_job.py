@@ -1,0 +1,104 @@
+"""Compares steps with earlier steps, to find when the whole job became slower."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nccl_prof.diagnosis.slowdown.costs import Costed
+from nccl_prof.diagnosis.slowdown.peers import Comparison
+from nccl_prof.diagnosis.slowdown.stretches import (
+    OUTLIER_SIGMAS,
+    find_stretches,
+    noise_of,
+    significance_needed,
+)
+from nccl_prof.reader import groups
+from nccl_prof.reader.columns import Array
+
+# A healthy job's step time drifts by 1 to 2%, as its GPUs warm up.
+_MIN_CHANGE = 0.04
+_MIN_STEPS_BEFORE = 3
+# The first tenth of the steps gives a first idea of the usual time.
+_BASELINE_DIVISOR = 10
+# Compute and transfer together must explain this share of the change. Bubbles and waiting that
+# grow with them explain the rest.
+_MIN_EXPLAINED_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Change:
+    """Describes a stretch of steps that took longer on all ranks."""
+
+    rows: Array
+    before_ns: int
+    after_ns: int
+    compute_change_ns: int
+    transfer_change_ns: int
+    cost_ns: int
+
+    @property
+    def is_compute(self) -> bool:
+        return self.compute_change_ns >= self.transfer_change_ns
+
+
+@dataclass(frozen=True)
+class JobHistory:
+    change: Change | None
+    unexplained_ns: int  # This is lost in single steps that were long on all ranks.
+
+
+def _shift(values: Array, is_inside: Array) -> float:
+    return float(np.median(values[is_inside]) - np.median(values[~is_inside]))
+
+
+def _find_change(
+    compared: Comparison, rows: Array, time_ns: Array, noise_ns: float
+) -> Change | None:
+    base_ns = np.median(time_ns[: max(_MIN_STEPS_BEFORE, len(rows) // _BASELINE_DIVISOR)])
+    least_ns = max(_MIN_CHANGE * base_ns, compared.least_ns.min())
+    stretch = find_stretches(
+        (time_ns - base_ns)[:, None], np.array([noise_ns]), np.array([least_ns])
+    )
+    if not stretch.is_real[0] or stretch.first[0] < _MIN_STEPS_BEFORE:
+        return None
+    is_inside = stretch.mask(len(rows))[:, 0]
+    before_ns, change_ns = np.median(time_ns[~is_inside]), _shift(time_ns, is_inside)
+    # The median's standard error is a quarter more than the mean's.
+    error_ns = 1.25 * noise_ns * np.sqrt(1 / is_inside.sum() + 1 / (~is_inside).sum())
+    if change_ns <= max(least_ns, significance_needed(len(rows)) * error_ns):
+        return None
+    cells = compared.cells
+    compute_ns, transfer_ns, n_bytes = (
+        cells.median(values)[rows]
+        for values in (compared.reference_ns, cells.transfer_ns, cells.bytes)
+    )
+    parts_ns = _shift(compute_ns, is_inside), _shift(transfer_ns, is_inside)
+    # A job that moves on to larger batches is not at fault.
+    has_grown = _shift(n_bytes, is_inside) > np.median(n_bytes) * change_ns / before_ns / 4
+    is_longer = _shift(compared.times.duration_ns[rows], is_inside) > least_ns
+    if has_grown or not is_longer or max(parts_ns) < _MIN_EXPLAINED_SHARE * change_ns:
+        return None
+    cost_ns = compared.weight[rows][is_inside] @ (time_ns[is_inside] - before_ns)
+    times_ns = (before_ns, before_ns + change_ns, *parts_ns, cost_ns)
+    return Change(rows[is_inside], *map(round, times_ns))
+
+
+def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
+    """Look at the steps' times, less what the ranks' own faults added to them."""
+    time_ns = compared.times.duration_ns.astype(float)
+    if faults:
+        time_ns -= np.max([each.exposed_share * each.suspect.worst_ns for each in faults], axis=0)
+    # Steps with other calls, such as those that end in an evaluation, rightly take longer.
+    content = groups.factorize(compared.cells.median(compared.cells.content))
+    rows = np.flatnonzero(content == np.bincount(content).argmax())
+    if len(rows) <= _MIN_STEPS_BEFORE:
+        return JobHistory(None, 0)
+    time_ns = time_ns[rows]
+    noise_ns = float(noise_of(np.diff(time_ns))) / np.sqrt(2)
+    change = _find_change(compared, rows, time_ns, noise_ns)
+    is_usual = ~np.isin(rows, [] if change is None else change.rows)
+    extra_ns = (time_ns - np.median(time_ns[is_usual])) * is_usual
+    # Single ranks' excess has been counted already.
+    extra_ns -= compared.excess_ns.max(axis=1)[rows].clip(0)
+    is_long = extra_ns > compared.least_ns.min() + OUTLIER_SIGMAS * noise_ns
+    return JobHistory(change, round(compared.weight[rows] @ (extra_ns * is_long)))
