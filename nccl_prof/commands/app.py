@@ -1,5 +1,6 @@
 """Assembles the `nccl-prof` program from its commands, and prints errors without a traceback."""
 
+import gc
 import io
 import os
 import sys
@@ -85,3 +86,5 @@ def main() -> None:
         if not isinstance(error, ToldElsewhereError):
             print("error: " + harmless(message, keep="\n"), file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # Python would otherwise search all objects for cycles as it exits.

@@ -109,7 +109,6 @@ class Cutter:
     texts: Mapping[int, str | None]
     team: Team
     timeline: Timeline
-    has_history: Array  # By member: an earlier window had a timed operation of it.
     backlog: Batch  # This rank's rows that are waiting.
     n_waiting: Array  # How many operations of each member are waiting, on any rank.
     n_ops: int = 0  # These two count what the windows so far have held.
@@ -126,7 +125,7 @@ class Cutter:
         timeline: Timeline,
     ) -> "Cutter":
         zeros = np.zeros(index.n_members, np.int64)
-        return cls(index, shapes, texts, team, timeline, zeros > 0, Batch.empty(), zeros)
+        return cls(index, shapes, texts, team, timeline, Batch.empty(), zeros)
 
     def cut(
         self,
@@ -150,10 +149,10 @@ class Cutter:
             timeline = timeline.refitted(keys, matches, self.shapes)
         time_ns = first_known(keys.start_ns, keys.call_ns)
         offset_ns = timeline.offsets_ns(index.worker.take(keys.member), time_ns)
-        is_timed = (keys.start_ns != UNKNOWN) & (keys.duration_ns != UNKNOWN)
         waits, n_hurried = np.zeros(len(keys), bool), 0
         if frontier_on is not None and len(keys):
             frontier = frontier_on(timeline, len(keys) - int(self.n_waiting.sum()))
+            is_timed = (keys.start_ns != UNKNOWN) & (keys.duration_ns != UNKNOWN)
             time_ns = time_ns + offset_ns + keys.duration_ns * is_timed
             waits, n_hurried = must_wait(keys, matches, time_ns, index, self.shapes, frontier)
 
@@ -163,8 +162,6 @@ class Cutter:
         after = replace(
             self,
             timeline=timeline,
-            has_history=self.has_history
-            | groups.group_any(goes & is_timed, keys.member, index.n_members),
             backlog=backlog,
             n_waiting=np.bincount(keys.member[waits], minlength=index.n_members),
             n_ops=self.n_ops + len(collective),
@@ -182,7 +179,6 @@ class Cutter:
             _aligned(batch, offset_ns, index, timeline),
             collective,
             matches.pattern[goes],
-            self.has_history,
             self.n_ops,
             self.n_collectives,
             frontier_on is None,

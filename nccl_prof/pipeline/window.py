@@ -28,7 +28,6 @@ class Window:
     batch: Batch
     collective: Array  # The collectives are numbered from 0 in each window.
     pattern: Array
-    has_history: Array  # By member: an earlier window had a timed operation of it.
     # Across the whole trace, the window's operations and collectives are numbered from these.
     first_op: int = 0
     first_collective: int = 0

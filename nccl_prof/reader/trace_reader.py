@@ -71,7 +71,7 @@ class TraceReader:
                 self._workers[worker].set_members([context.number for context in contexts])
                 self._members[source] += [survey.member_ids[each].member for each in contexts]
         self._details = DetailReader(survey, index)
-        self._has_relays = survey.is_live or any(
+        self._may_have_relays = survey.is_live or any(
             context.number == 0 and context.totals.has_events
             for source in survey.sources
             for context in source.process.contexts
@@ -94,7 +94,9 @@ class TraceReader:
         due = [source for source in self.streams if n_bytes[source.number] > 0]
         # A relayed transfer must reach its owner before that is timed, so all are decoded first.
         decoded = (
-            list(self._decode(due, n_bytes)) if self._has_relays else self._decode(due, n_bytes)
+            list(self._decode(due, n_bytes))
+            if self._may_have_relays
+            else self._decode(due, n_bytes)
         )
         self._return_relayed_transfers()
         return self._finish(

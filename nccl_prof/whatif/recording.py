@@ -18,10 +18,7 @@ from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.tables import Ops
 from nccl_sim import _host, limits
 from nccl_sim.engine.recording import Recording, without_overlaps
-from nccl_sim.engine.rerun import saving_ns
 from nccl_sim.model.layout import Layout, lay_out
-
-__all__ = ["Recorder", "RecordingWithNotes", "recording_of", "runnable_rows", "saving_ns"]
 
 _RUNNABLE = tuple(name for name in _host.FUNCS if name != "SendRecv")
 # Some logs give an all-to-all without its sends. An AllGather can stand in for it: each rank waits

@@ -9,10 +9,11 @@ import numpy as np
 
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.job_shape import JobShape, Neighbours, describe_job, find_families
+from nccl_prof.analysis.steps.cells import Cells, EndedSteps, OpenSteps, StepTimes
 from nccl_prof.analysis.steps.excerpt import Excerpt, ExcerptKeeper, Part
 from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages, has_starts, kernels_of
 from nccl_prof.analysis.steps.learning import Decision, Held, Learner, Source
-from nccl_prof.analysis.steps.ledger import Cells, Ledger, OpenSteps, StepTimes
+from nccl_prof.analysis.steps.ledger import Ledger
 from nccl_prof.analysis.steps.numbering import shared_labels
 from nccl_prof.analysis.steps.own_time import GapMeter, lateness_by_operation
 from nccl_prof.analysis.steps.turns import turn_ns
@@ -107,7 +108,7 @@ class _Books:
         self._open.add(kernels, gaps, step)
         self.keeper.add(Part(kernels, gaps, step, held.messages))
 
-    def close_steps(self) -> tuple[Cells, StepTimes] | None:
+    def close_steps(self) -> EndedSteps | None:
         """Move the steps that have ended into the ledger, once there are enough of them."""
         n_complete = self._numbering.n_complete
         if len(self._open) * len(n_complete) < _MAX_OPEN_CELLS:
@@ -117,10 +118,10 @@ class _Books:
         if (n_steps := min(int(oldest) - 1 - self._open.first_step, len(self._open))) <= 0:
             return None
         closed = self._open.close(n_steps, n_complete)
-        self.ledger = self.ledger.plus(*closed)
+        self.ledger = self.ledger.plus(closed)
         return closed
 
-    def open_steps(self) -> tuple[Cells, StepTimes]:
+    def open_steps(self) -> EndedSteps:
         return self._open.peek(self._numbering.n_complete)
 
 
@@ -185,9 +186,9 @@ class StepAccounting:
         books.add(held, self._use_of_shape, self._neighbours.stages)
         self._pass_on(books, books.close_steps())
 
-    def _pass_on(self, books: _Books, steps: tuple[Cells, StepTimes] | None) -> None:
+    def _pass_on(self, books: _Books, steps: EndedSteps | None) -> None:
         if self._on_steps is not None and steps is not None and books.source != Source.NONE:
-            self._on_steps(*steps)
+            self._on_steps(steps.cells(), steps.times)
 
     def result(self) -> Account:
         if (books := self._books) is None:
@@ -198,7 +199,7 @@ class StepAccounting:
         return Account(
             index=self._index,
             source=books.source,
-            ledger=books.ledger.plus(*last),
+            ledger=books.ledger.plus(last),
             usage=books.usage,
             family=self._family,
             stage=self._neighbours.stages(),

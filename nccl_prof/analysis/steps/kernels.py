@@ -57,6 +57,11 @@ class Kernels(Table):
         return has_any
 
     @property
+    def transfer_ns(self) -> Array:
+        transfer_ns: Array = self.end_ns - self.start_ns - self.waiting_ns
+        return transfer_ns
+
+    @property
     def content(self) -> Array:
         """Return numbers whose sum is equal for kernels that did the same work.
 

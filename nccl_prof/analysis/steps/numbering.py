@@ -37,13 +37,14 @@ def _count_events(worker: Array, together: Array, n_seen: Array) -> Array:
     return count
 
 
-def _filled(kernels: Kernels, rows: Array, steps: Array, current: Array) -> Array:
-    """Begin these steps at these rows, and carry each worker's step forward from `current`."""
-    step = current[kernels.worker]
-    step[rows] = steps
-    step = groups.running_max(step, kernels.worker)
-    last = groups.run_ends(kernels.worker)
-    current[kernels.worker[last]] = step[last]
+def _rows_per_worker(worker: Array, n_workers: int) -> Array:
+    return np.diff(worker.searchsorted(np.arange(n_workers + 1)))
+
+
+def _carried_forward(step: Array, worker: Array, current: Array) -> Array:
+    """Let each step last until the next begins, and store each worker's last one in `current`."""
+    step, last = groups.running_max(step, worker), groups.run_ends(worker)
+    current[worker[last]] = step[last]
     return step
 
 
@@ -70,8 +71,9 @@ class ByLabels:
         self._label[worker] = label
         rows = rows[label != before]
         together = groups.factorize(kernels.collective[rows])
-        steps = _count_events(kernels.worker[rows], together, self.n_complete)
-        return _filled(kernels, rows, steps, self._step)
+        step = self._step[kernels.worker]
+        step[rows] = _count_events(kernels.worker[rows], together, self.n_complete)
+        return _carried_forward(step, kernels.worker, self._step)
 
 
 class ByPattern:
@@ -92,43 +94,58 @@ class ByPattern:
         """Go on as if each worker had already made so many calls."""
         self._n_kernels += n_kernels
         self._n_anchors += n_anchors
-        self._step += self._steps_ended(np.arange(len(n_anchors)), n_anchors - 1)
+        self._step += self._steps_ended(np.ones_like(n_anchors), n_anchors - 1)
+
+    def _for_each(self, name: str, n_rows: Array) -> Array:
+        """Repeat a field of each worker's pattern, once for each of its rows."""
+        return self._of_worker[name].repeat(n_rows)
 
     def anchors(self, kernels: Kernels) -> Array:
-        rows = np.flatnonzero(kernels.kind == self._of_worker["kind"][kernels.worker])
-        worker, size = kernels.worker[rows], kernels.bytes[rows]
-        low, high = self._of_worker["min_bytes"][worker], self._of_worker["max_bytes"][worker]
-        anchors: Array = rows[(size >= low) & (size <= high)]
-        return anchors
+        n_rows = _rows_per_worker(kernels.worker, len(self._step))
+        is_anchor = kernels.kind == self._for_each("kind", n_rows)
+        is_anchor &= kernels.bytes >= self._for_each("min_bytes", n_rows)
+        return np.flatnonzero(is_anchor & (kernels.bytes <= self._for_each("max_bytes", n_rows)))
 
-    def _steps_ended(self, worker: Array, anchor: Array) -> Array:
-        since_first = anchor - self._of_worker["first_last_anchor"][worker]
-        n_steps: Array = since_first // self._of_worker["anchors_per_step"][worker] + 1
-        return n_steps.clip(0)
+    def _steps_ended(self, n_rows: Array, anchor: Array) -> Array:
+        n_steps: Array = anchor - self._for_each("first_last_anchor", n_rows)
+        if (self._of_worker["anchors_per_step"] > 1).any():
+            n_steps //= self._for_each("anchors_per_step", n_rows)
+        return np.maximum(n_steps + 1, 0)
 
     def number(self, kernels: Kernels) -> Array:
-        n_new = groups.group_count(kernels.worker, len(self._step))
+        n_new = _rows_per_worker(kernels.worker, len(self._step))
         # This turns the count of a worker's kernels into a row of this window.
-        to_row = n_new.cumsum() - n_new - self._n_kernels
+        to_row, end = n_new.cumsum() - n_new - self._n_kernels, n_new.cumsum()
         anchors = self.anchors(kernels)
-        worker = kernels.worker[anchors]
-        together = groups.factorize(kernels.collective[anchors], self._pattern[worker])
-        steps = self._steps_ended(worker, _count_events(worker, together, self._n_anchors))
-        rows = anchors + 1 + self._of_worker["n_trailing"][worker]
+        worker, n_anchors = kernels.worker[anchors], np.diff(anchors.searchsorted(end), prepend=0)
+        together = groups.factorize(kernels.collective[anchors], self._pattern.repeat(n_anchors))
+        steps = self._steps_ended(n_anchors, _count_events(worker, together, self._n_anchors))
+        rows = anchors + 1 + self._for_each("n_trailing", n_anchors)
 
+        step = self._step.repeat(n_new)
         waiting = np.flatnonzero(self._next_kernel >= self._n_kernels)
-        rows = np.append(self._next_kernel[waiting] + to_row[waiting], rows)
-        worker, steps = np.append(waiting, worker), np.append(self._next_step[waiting], steps)
-        self._next_step[worker], self._next_kernel[worker] = steps, rows - to_row[worker]
-        end = n_new.cumsum()[worker]
-        is_ended = rows <= end
-        self.n_complete[worker[is_ended]] = steps[is_ended]
-        step = _filled(kernels, rows[rows < end], steps[rows < end], self._step)
+        waiting_rows = self._next_kernel[waiting] + to_row[waiting]
+        self._begin_steps(step, waiting, waiting_rows, self._next_step[waiting], end)
+        self._begin_steps(step, worker, rows, steps, end)
+        last = groups.run_ends(worker)
+        self._next_step[worker[last]] = steps[last]
+        self._next_kernel[worker[last]] = rows[last] - to_row[worker[last]]
+        step = _carried_forward(step, kernels.worker, self._step)
         if (self._n_kernels < self._of_worker["n_start_up"]).any():
             first_row = self._of_worker["n_start_up"] + to_row
-            step[np.arange(len(step)) < first_row[kernels.worker]] = -1
+            step[np.arange(len(step)) < first_row.repeat(n_new)] = -1
         self._n_kernels += n_new
+        self.n_complete[:] = np.maximum(self.n_complete, self._step)
         return step
+
+    def _begin_steps(self, step: Array, worker: Array, rows: Array, new: Array, end: Array) -> None:
+        """Write new steps' numbers into `step`, at those rows that come before their worker's end.
+
+        A step that begins right at that end has no kernel yet, but the one before it is complete.
+        """
+        room = end[worker] - rows
+        step[rows[room > 0]] = new[room > 0]
+        self.n_complete[worker[room == 0]] = new[room == 0]
 
 
 class ByIntervals:

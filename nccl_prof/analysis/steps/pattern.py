@@ -145,7 +145,7 @@ def _are_steps(kernels: Kernels, least_gap_ns: Array, ends: Array) -> bool:
     # Several calls that repeat with the same sizes are a step, whatever time they take.
     if n_calls > 1 and _mode(_between(kernels.bytes, ends))[1] >= _REGULAR_SHARE:
         return True
-    busy_ns = least_gap_ns + kernels.end_ns - kernels.start_ns - kernels.waiting_ns
+    busy_ns = least_gap_ns + kernels.transfer_ns
     changes = np.abs(np.diff(np.log(np.maximum(_between(busy_ns, ends), 1))))
     return bool(np.median(changes) < _MAX_STEP_CHANGE)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nccl_prof.analysis.steps.accounting import StepAccounting
-from nccl_prof.analysis.steps.ledger import Cells, StepTimes
+from nccl_prof.analysis.steps.cells import Cells, StepTimes
 from nccl_prof.analysis.steps.step_calls import StepCalls
 from nccl_prof.reader.columns import Columns, joined
 from nccl_prof.reader.member_index import MemberIndex

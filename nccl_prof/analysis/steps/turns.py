@@ -16,9 +16,11 @@ _MAX_KERNELS_MEASURED = 20_000
 
 def _end_spread_ns(kernels: Kernels) -> int | None:
     """Return how far apart the ranks of a collective usually end, if any collective shows it."""
-    rows = np.flatnonzero(kernels.has(Flag.WAITS_FOR_ALL) & ~kernels.has(Flag.UNTIMED))
-    if len(rows) > _MAX_KERNELS_MEASURED:
-        rows = rows[kernels.collective[rows] % (len(rows) // _MAX_KERNELS_MEASURED | 1) == 0]
+    is_used = kernels.has(Flag.WAITS_FOR_ALL) & ~kernels.has(Flag.UNTIMED)
+    # The stride is odd, so that it does not pick the same collective of each step.
+    if (stride := np.count_nonzero(is_used) // _MAX_KERNELS_MEASURED | 1) > 1:
+        is_used &= kernels.collective // stride * stride == kernels.collective
+    rows = np.flatnonzero(is_used)
     collective, end_ns = groups.factorize(kernels.collective[rows]), kernels.end_ns[rows]
     spreads_ns = groups.group_max(end_ns, collective) - groups.group_min(end_ns, collective)
     spreads_ns = spreads_ns[groups.group_count(collective) > 1]

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nccl_prof.analysis.steps.accounting import Account
+from nccl_prof.analysis.steps.cells import Cells, StepTimes
 from nccl_prof.analysis.steps.learning import Source
-from nccl_prof.analysis.steps.ledger import Cells, StepTimes
 from nccl_prof.diagnosis.slowdown.stretches import noise_of
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array

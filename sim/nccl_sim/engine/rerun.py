@@ -28,7 +28,6 @@ from nccl_sim.engine.program import (
 )
 from nccl_sim.engine.recording import MatchedTasks, Recording, match_tasks, measurements
 from nccl_sim.engine.scenario import Pace, Scenario, uncalibrated
-from nccl_sim.engine.simulate import run_scenario
 from nccl_sim.engine.stages import sender_and_receiver
 from nccl_sim.model.cost import Array
 from nccl_sim.model.layout import Layout
@@ -237,13 +236,6 @@ def _with_delays_to_remove(recording: Recording, delays: Columns) -> Recording:
         for name in ("delay_to_remove_ns", "host_delay_to_remove_ns")
     }
     return replace(recording, ops=ops | added)
-
-
-def saving_ns(recording: Recording, delays_to_remove: Columns) -> int | None:
-    """Return how much sooner the job would end without these delays, or None if it cannot run."""
-    result = run_scenario(rerun(recording, None, delays_to_remove))
-    recorded_ns = int(recording.ops["end_ns"].max()) - first_call_ns(recording)
-    return None if result.hung_ranks else max(recorded_ns - result.duration_ns, 0)
 
 
 def rerun(
