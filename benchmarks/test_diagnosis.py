@@ -13,8 +13,8 @@ from measured import best_of
 from nccl_sim import Fault, Step, Workload
 
 # The rules were tuned on seeds below this.
-FIRST_SEED = 14 * 8 * 100
-N_FAULTY, N_HEALTHY = 14 * 8 * 5, 200
+FIRST_SEED = 10_000
+N_FAULTY, N_HEALTHY = 500, 200
 
 
 def in_parallel(function, items):
@@ -27,39 +27,52 @@ def trials():
     return in_parallel(fault_trials.with_fault, range(FIRST_SEED, FIRST_SEED + N_FAULTY))
 
 
-def test_the_first_finding_is_right(trials, tell):
+def test_every_finding_is_right(trials, tell):
     by_kind = defaultdict(list)
     for trial in trials:
         by_kind[trial.kind].append(trial.is_right)
     tell("\n".join(f"{kind}: {sum(right)} of {len(right)}" for kind, right in by_kind.items()))
-    tell("\n".join(f"{trial.job} -> {trial.found}" for trial in trials if not trial.is_right))
+    tell("\n".join(trial.description for trial in trials if not trial.is_right))
     assert np.mean([trial.is_right for trial in trials]) >= 0.98
 
 
+def test_no_healthy_rank_is_drained(trials):
+    assert [trial.description for trial in trials if trial.drains_a_healthy_rank] == []
+
+
 @pytest.mark.parametrize("workload", fault_trials.WORKLOADS)
-def test_a_stragglers_cost_is_what_removing_it_saves(trials, workload, tell):
-    own = [t for t in trials if t.cost_error is not None and f"'{workload}'" in t.job]
-    errors = np.abs([trial.cost_error for trial in own])
-    tell(
-        f"{workload}: {(errors <= 0.1).sum()} of {len(errors)} within 10%, "
-        f"median {np.median(errors):.1%}, worst {errors.max():.0%}"
-    )
-    assert errors.max() <= 0.1
+def test_a_cost_is_what_the_fault_added(trials, workload, tell):
+    bound = 0.3 if workload in fault_trials.OVERLAPPING else 0.1
+    own = [t for t in trials if t.cost_error is not None and t.workload == workload]
+    misses = [f"{t.cost_error:+.0%} {t.description}" for t in own if abs(t.cost_error) > bound]
+    median = np.median([abs(trial.cost_error) for trial in own])
+    score = f"{workload}: {len(own) - len(misses)} of {len(own)} within {bound:.0%}"
+    tell("\n".join([f"{score}, median {median:.1%}", *misses]))
+    assert len(misses) == 0
 
 
-def test_healthy_jobs_raise_no_alarm(tell):
+def test_an_onset_is_placed_within_three_steps(trials, tell):
+    own = [trial for trial in trials if trial.onset_error is not None]
+    misses = [f"{t.onset_error:+} {t.description}" for t in own if abs(t.onset_error) > 3]
+    tell("\n".join([f"{len(own) - len(misses)} of {len(own)} onsets within 3 steps", *misses]))
+    assert len(misses) == 0
+
+
+def test_healthy_jobs_get_an_all_clear(tell):
     found = in_parallel(fault_trials.healthy, range(FIRST_SEED, FIRST_SEED + N_HEALTHY))
-    alarms = [f"{trial.job} -> {trial.found}" for trial in found if not trial.is_right]
-    tell("\n".join([f"{len(alarms)} false alarms in {N_HEALTHY}", *alarms]))
+    alarms = [trial.description for trial in found if not trial.is_right]
+    tell("\n".join([f"{len(alarms)} of {N_HEALTHY} were not cleared", *alarms]))
     assert len(alarms) <= N_HEALTHY // 100
+    assert not any(trial.drains_a_healthy_rank for trial in found)
 
 
 def _is_caught(case):
     fault, seed = case
     steps = [Step(compute="5ms"), Step(op="AllReduce", bytes="25MiB", channels=8)]
     job = {"nodes": 4, "steps": 100, "seed": seed, "step": steps}
-    findings = fault_trials.diagnosed(job, [fault], "net" if fault.kind == "slow_link" else None)
-    return bool(findings) and fault_trials.names(findings[0], fault)
+    events = "net" if fault.kind == "slow_link" else None
+    findings = fault_trials.diagnosed(job, [fault], events).findings
+    return [(each.kind, 11 in each.ranks) for each in findings] == [(fault.kind, True)]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,10 @@ class Fault:
         """Return how long the rank's host sleeps before this step."""
         return 0.0
 
+    def affects(self, rank: int, step: int) -> bool:
+        """Return whether anything is injected into the rank in this step."""
+        return self.compute_factor(rank, step) != 1 or self.host_delay_ms(rank, step) > 0
+
     def truth(self) -> dict:
         """Return the fields of truth.json that follow from the fault alone."""
         return {"what": "Healthy."}

@@ -43,9 +43,10 @@ class Job:
 
 
 FAULTS_BY_WORKLOAD: dict[Workload, dict[str, Fault]] = {
-    Workload("threads-tp4-dp2", "tensor_parallel", 240, tp=4, dp=2): {
+    # With shorter kernels, eight Python threads cannot enqueue fast enough to keep the GPU busy.
+    Workload("threads-tp4-dp2", "tensor_parallel", 240, tp=4, dp=2, compute_scale=2.5): {
         "slow-gpu": SlowGpu((2,), percent=18, start=70),
-        "loader": HostStall(7, ms=3),
+        "loader": HostStall(7, ms=6),
     },
     Workload("threads-tp2-pp2-dp2", "pipeline", 160, tp=2, dp=2, pp=2): {
         "stage": SlowStage(0, (0, 1, 2, 3), percent=30),
@@ -77,8 +78,8 @@ FAULTS_BY_WORKLOAD: dict[Workload, dict[str, Fault]] = {
     Workload("threads-run-ahead-overlap", "bucketed_data_parallel", 220, dp=6, sync_every=5): {
         "slow-gpu": SlowGpu((4,), percent=24, start=150),
     },
-    Workload("threads-long-3d", "pipeline", 2300, tp=2, dp=2, pp=2, compute_scale=3.3): {},
-    Workload("threads-long-overlap", "bucketed_data_parallel", 2500, dp=8, compute_scale=4): {},
+    Workload("threads-long-3d", "pipeline", 2000, tp=2, dp=2, pp=2, compute_scale=3.3): {},
+    Workload("threads-long-overlap", "bucketed_data_parallel", 2200, dp=8, compute_scale=4): {},
     Workload("torch-convnet-ddp-overlap", "convnet_ddp", 36, dp=3): {
         "loader": HostStall(0, ms=110, start=10),
     },

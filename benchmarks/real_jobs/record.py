@@ -46,6 +46,23 @@ THREAD_SETTINGS = {
 }
 
 
+def measure_cost_ns(job: Job, steps_ns: list[int], healthy_steps_ns: list[int]) -> int:
+    """Return how much longer the job's steps took than they would have without the fault.
+
+    Two launches of one workload can differ in speed: by 2% with threads, and by 90% with processes
+    that take turns at the GPU. The healthy times are therefore scaled to match this launch, on the
+    steps that the fault does not affect. If it affects every step, they are used as they are.
+    """
+    steps = range(0 if job.workload.uses_threads else TORCH_WARM_UP_STEPS, len(steps_ns))
+    ratios = [
+        steps_ns[step] / healthy_steps_ns[step]
+        for step in steps
+        if not any(job.fault.affects(rank, step) for rank in range(job.workload.n_ranks))
+    ]
+    scale = statistics.median(ratios) if ratios else 1
+    return round(sum(steps_ns[step] - scale * healthy_steps_ns[step] for step in steps))
+
+
 def make_truth(job: Job, steps_ns: list[int], healthy_steps_ns: list[int]) -> dict:
     """Return the contents of truth.json."""
     truth = job.fault.truth()
@@ -53,8 +70,7 @@ def make_truth(job: Job, steps_ns: list[int], healthy_steps_ns: list[int]) -> di
         truth |= {"n_steps": len(steps_ns), "step_p50_ns": round(statistics.median(steps_ns))}
     if job.fault is not HEALTHY:
         truth["all_clear"] = False
-        first = 0 if job.workload.uses_threads else TORCH_WARM_UP_STEPS
-        cost_ns = sum(steps_ns[first:]) - sum(healthy_steps_ns[first:])
+        cost_ns = measure_cost_ns(job, steps_ns, healthy_steps_ns)
         if cost_ns > MIN_COST_SHARE * sum(steps_ns):
             truth["cost_ns"] = cost_ns
     elif job.workload.uses_threads:

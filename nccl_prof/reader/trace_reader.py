@@ -5,7 +5,7 @@ times all that they hold, and releases what is settled. Processes are timed in g
 is quick only on long arrays, and only while those fit in the processor's cache.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -92,12 +92,9 @@ class TraceReader:
 
     def read(self, n_bytes: Array) -> tuple[list[Batch], RoundNews]:
         due = [source for source in self.streams if n_bytes[source.number] > 0]
-        # A relayed transfer must reach its owner before that is timed, so all are decoded first.
-        decoded = (
-            list(self._decode(due, n_bytes))
-            if self._may_have_relays
-            else self._decode(due, n_bytes)
-        )
+        decoded: Iterable[list[Source]] = self._decode(due, n_bytes)
+        if self._may_have_relays:
+            decoded = list(decoded)  # A relayed transfer must reach its owner before that is timed.
         self._return_relayed_transfers()
         return self._finish(
             [self._time(sources, is_preview=False) for sources in decoded], is_preview=False

@@ -46,18 +46,16 @@ class Ledger:
     def empty(cls, n_workers: int) -> "Ledger":
         max_steps = min(max(_MAX_CELLS // n_workers, _MIN_STEPS_KEPT), _MAX_STEPS_KEPT)
         times, none = StepTimes(*np.empty((4, 0), np.int64)), np.empty(0)
-        return cls(
-            max_steps, 0, [_Sample(Cells.zeros(0, n_workers), times, none, none)], [times], 0
-        )
+        no_steps = _Sample(Cells.zeros(0, n_workers), times, none, none)
+        return cls(max_steps, 0, [no_steps], [times], 0)
 
     @cached_property
     def _kept(self) -> _Sample:
         priority = np.concatenate([each.priority for each in self.samples])
         is_kept = priority > self.threshold
+        cells = [each.cells.rows(each.priority > self.threshold) for each in self.samples]
         return _Sample(
-            Cells.concat(
-                [each.cells.rows(each.priority > self.threshold) for each in self.samples]
-            ),
+            Cells.concat(cells),
             StepTimes.concat([each.times for each in self.samples]).take(is_kept),
             np.concatenate([each.importance for each in self.samples])[is_kept],
             priority[is_kept],

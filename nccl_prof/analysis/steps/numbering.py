@@ -110,7 +110,7 @@ class ByPattern:
         n_steps: Array = anchor - self._for_each("first_last_anchor", n_rows)
         if (self._of_worker["anchors_per_step"] > 1).any():
             n_steps //= self._for_each("anchors_per_step", n_rows)
-        return np.maximum(n_steps + 1, 0)
+        return (n_steps + 1).clip(0)
 
     def number(self, kernels: Kernels) -> Array:
         n_new = _rows_per_worker(kernels.worker, len(self._step))
