@@ -16,6 +16,7 @@ TAPES = ROOT / "examples" / "tapes"
 SHARED = ROOT.parent / "shared" / "data"
 INSPECTOR = ROOT / "examples" / "inspector"
 GPU_TRACES = ROOT / "examples" / "gpu"
+FIELD = ROOT / "tests" / "field"
 # Each would do harm somewhere, were it not kept as text.
 HOSTILE_NAMES = ["</script><b>", "=SUM(1)", 'a"b\\', "x'); DROP TABLE ops; --\x1b[2J\n"]
 TAPE_NAMES = sorted(path.name for path in TAPES.iterdir() if path.is_dir())

@@ -133,7 +133,7 @@ class OpenSteps:
             end_ns=kernels.end_ns,
             first_call_ns=kernels.call_ns,
             last_call_ns=kernels.last_call_ns,
-            first_start_ns=kernels.start_ns - gaps.own_ns,
+            first_start_ns=kernels.start_ns - gaps.idle_ns,
             label=kernels.label,
             worker=kernels.worker,
             step=step,

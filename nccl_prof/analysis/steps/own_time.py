@@ -13,7 +13,8 @@ from nccl_prof.reader.columns import UNKNOWN, Array, Table
 class Gaps(Table):
     """Has a row for each kernel, and describes the time before it."""
 
-    own_ns: Array  # For this long before its start, no NCCL kernel of its rank was running.
+    idle_ns: Array  # For this long before its start, no NCCL kernel of its rank was running.
+    own_ns: Array  # This part of that is known to be the rank's own, and no wait for a shared GPU.
     uncalled_ns: Array  # For this part of `own_ns`, the host had not yet called it.
 
 
@@ -47,15 +48,14 @@ class GapMeter:
     def measure(self, kernels: Kernels, turn_ns: int) -> Gaps:
         """Return the gaps. A kernel may wait `turn_ns` for its turn at a GPU that is shared."""
         previous, call_ns = self._previous(kernels), kernels.call_ns
-        own_ns = np.maximum(kernels.start_ns - previous.end_ns, 0)
-        uncalled_ns = np.minimum(np.maximum(call_ns - previous.end_ns, 0), own_ns)
-        if turn_ns:
-            own_ns = np.maximum(own_ns - turn_ns, uncalled_ns)
+        idle_ns = np.maximum(kernels.start_ns - previous.end_ns, 0)
+        uncalled_ns = np.minimum(np.maximum(call_ns - previous.end_ns, 0), idle_ns)
+        own_ns = np.maximum(idle_ns - turn_ns, uncalled_ns)
         # Beside a kernel with no trusted time, only the host's part of a gap is known.
         np.copyto(own_ns, uncalled_ns, where=previous.is_untimed | kernels.has(Flag.UNTIMED))
         if (is_left_out := kernels.has(Flag.LEFT_OUT)).any():
             own_ns[is_left_out] = uncalled_ns[is_left_out] = 0
-        return Gaps(own_ns, uncalled_ns)
+        return Gaps(idle_ns, own_ns, uncalled_ns)
 
 
 def lateness_by_operation(kernels: Kernels, gaps: Gaps, stage: Array) -> Gaps:
@@ -74,4 +74,4 @@ def lateness_by_operation(kernels: Kernels, gaps: Gaps, stage: Array) -> Gaps:
 
     late_ns = np.minimum(above_least(kernels.start_ns), above_least(gaps.own_ns))
     late_ns[kernels.has(Flag.PAIR) | is_first] = 0
-    return Gaps(late_ns, np.minimum(above_least(gaps.uncalled_ns), late_ns))
+    return Gaps(late_ns, late_ns, np.minimum(above_least(gaps.uncalled_ns), late_ns))

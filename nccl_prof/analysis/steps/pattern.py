@@ -163,7 +163,8 @@ def _pattern_of_kind(kernels: Kernels, least_gap_ns: Array, kind: int) -> StepPa
     period = (
         by_size if by_size and by_size > 1 else _anchors_per_step(kernels, least_gap_ns, settled)
     )
-    phase = _best_phase(np.diff(kernels.call_ns[settled]), period)
+    # A host that waits for its GPU does so between steps. If it never does, the longest gap tells.
+    phase = _best_phase(np.diff(kernels.call_ns[settled]) + _between(least_gap_ns, settled), period)
     last_sizes = sizes[phase::period]
     size, share = _mode(last_sizes)
     if period > 1 and share >= _REGULAR_SHARE and (sizes == size).sum() <= len(last_sizes) + 1:

@@ -69,7 +69,7 @@ class Usage:
         first = groups.run_starts(kernels.worker)
         worker = kernels.worker[first]
         self.own_ns[worker] += np.add.reduceat(gaps.own_ns, first)
-        began_ns = kernels.start_ns[first] - gaps.own_ns[first]
+        began_ns = kernels.start_ns[first] - gaps.idle_ns[first]
         self.first_ns[worker] = np.minimum(self.first_ns[worker], began_ns)
         ended_ns = np.maximum.reduceat(kernels.end_ns, first)
         self.last_ns[worker] = np.maximum(self.last_ns[worker], ended_ns)

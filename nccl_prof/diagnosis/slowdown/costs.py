@@ -6,12 +6,14 @@ import numpy as np
 
 from nccl_prof.diagnosis.slowdown.peers import Comparison
 from nccl_prof.diagnosis.slowdown.replay import Replay
-from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, uneven_work
+from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, cause_of, uneven_work
 
 # A fault is reported from this share of the steps' time.
 MIN_COST_SHARE = 0.01
 # Healthy jobs lose 1 to 2% to jitter that moves from rank to rank, so an imbalance must cost more.
 MIN_IMBALANCE_SHARE = 0.03
+# Busy hosts jitter more. Real jobs whose ranks were Python threads lost up to 7.5% that way.
+_MIN_HOST_IMBALANCE_SHARE = 0.08
 # A fault that is still going on needs this share of the time since it began.
 _MIN_RECENT_SHARE = 0.03
 # Beside another fault, a rank whose delays are this share of the time is named at any cost.
@@ -51,6 +53,12 @@ def _matters(costed: Costed, compared: Comparison) -> bool:
     return costed.cost_ns >= MIN_COST_SHARE * compared.total_ns
 
 
+def _is_host_jitter(costed: Costed, compared: Comparison, replay: Replay) -> bool:
+    is_small = costed.cost_ns < _MIN_HOST_IMBALANCE_SHARE * compared.total_ns
+    is_uneven = costed.suspect.pattern == Pattern.UNEVEN_WORK
+    return is_uneven and is_small and cause_of(replay.host_share(costed.suspect) or 0) == "host"
+
+
 def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
     return Costed(suspect, 1, compared.sum_ns(suspect.worst_ns))
 
@@ -87,7 +95,7 @@ def _as_one_imbalance(costed: list[Costed]) -> list[Costed]:
         return costed
     delay_ns = work.suspect.delay_ns.copy()
     delay_ns[:, pauses.suspect.workers] += pauses.suspect.delay_ns
-    joined = replace(work.suspect, delay_ns=delay_ns)
+    joined = replace(work.suspect, delay_ns=delay_ns, after=pauses.suspect.after)
     others = [each for each in costed if each is not pauses and each is not work]
     return [*others, Costed(joined, 1, 0)]
 
@@ -108,16 +116,23 @@ def weigh(
     costed.sort(key=lambda each: -each.cost_ns)
     if costed[0].cost_ns >= _MIN_REPLAYED_SHARE * compared.total_ns:
         costed = _replayed(costed[:_MAX_REPLAYED], replay) + costed[_MAX_REPLAYED:]
-    faults = [each for each in costed if _matters(each, compared)]
+    faults, rest = list[Costed](), list[Costed]()
+    for each in costed:
+        is_fault = _matters(each, compared) and not _is_host_jitter(each, compared, replay)
+        (faults if is_fault else rest).append(each)
+    if faults and rest and len(faults) <= _MAX_REPLAYED:
+        # Ordinary jitter would still be there without the faults, and hides a part of their delays.
+        faults = _replayed([_whole_cost(each.suspect, compared) for each in faults], replay)
+    unexplained_ns = sum(each.cost_ns for each in rest)
     if faults or has_slow_network:
         # A replay cannot undo longer transfers, so they may hide a slow rank that is real.
-        faults += [
+        masked = [
             replace(each, is_masked=True)
-            for each in costed
+            for each in rest
             if each.suspect.pattern == Pattern.STRAGGLER
             and each.suspect.is_lasting
-            and not _matters(each, compared)
             and _whole_cost(each.suspect, compared).cost_ns >= _MIN_MASKED_SHARE * compared.total_ns
         ]
-    unexplained_ns = sum(each.cost_ns for each in costed) - sum(each.cost_ns for each in faults)
+        faults += masked
+        unexplained_ns -= sum(each.cost_ns for each in masked)
     return Costs(sorted(faults, key=lambda each: -each.cost_ns), unexplained_ns)

@@ -80,7 +80,9 @@ def explain_lost_time(
         return None
     has_steps = account.source != Source.NONE
     case = Case(facts, account, compared, Replay(account, compared, facts.metadata.is_complete))
-    suspects = find_stragglers(compared, _may_be_victims(account, compared, facts))
+    suspects = find_stragglers(
+        compared, _may_be_victims(account, compared, facts), facts.index.host_number
+    )
     suspects += find_slow_stages(account, compared) if has_steps else []
     costs = weigh(suspects, compared, case.replay, has_slow_network)
     findings, unexplained_ns = [], costs.unexplained_ns

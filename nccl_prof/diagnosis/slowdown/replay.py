@@ -123,9 +123,16 @@ class Replay:
 
     def host_share(self, suspect: Suspect) -> float | None:
         """Return the share of a suspect's delay that its host lost, if the excerpt shows any."""
-        is_delayed = self._in_excerpt(suspect)[0][self.excerpt.cell]
-        total_ns = self._excesses_ns[0][is_delayed].sum()
-        return float(self.host_excess_ns[is_delayed].sum() / total_ns) if total_ns > 0 else None
+        is_delayed, cell = self._in_excerpt(suspect)[0], self.excerpt.cell
+        if not is_delayed.any():
+            return None
+        # A host's jitter has a long tail, which would dominate a mean.
+        average = np.median if suspect.is_lasting else np.mean
+        host_ns, total_ns = (
+            average(groups.group_sum(excess_ns, cell)[is_delayed])
+            for excess_ns in (self.host_excess_ns, self._excesses_ns[0])
+        )
+        return float(host_ns / total_ns) if total_ns > 0 else None
 
     def _in_excerpt(self, suspect: Suspect) -> tuple[Array, Array]:
         """Return, for each cell of the excerpt, whether a suspect delays it, and by how much."""
@@ -142,6 +149,8 @@ class Replay:
             return delay_ns != 0, self._cell_excess_ns
         # A step that the ledger did not keep is delayed if it looks like those that it did.
         is_like = self._cell_excess_ns >= suspect.delay_ns[suspect.delay_ns > 0].min(initial=2**62)
+        for other in suspect.after if (judged[row] != step).any() else ():
+            is_like &= ~self._in_excerpt(other)[0]
         is_delayed = np.where(judged[row] == step, delay_ns != 0, is_like & is_its)
         return is_delayed, self._cell_excess_ns
 

@@ -7,7 +7,7 @@ from nccl_prof.diagnosis.findings import Action, Finding
 from nccl_prof.diagnosis.slowdown.case import Case
 from nccl_prof.diagnosis.slowdown.costs import Costed
 from nccl_prof.diagnosis.slowdown.slow_links import NETWORK_HINT
-from nccl_prof.diagnosis.slowdown.suspects import Pattern
+from nccl_prof.diagnosis.slowdown.suspects import Pattern, cause_of
 from nccl_prof.diagnosis.slowdown.whole_job import Change
 
 
@@ -46,6 +46,10 @@ def imbalance_finding(case: Case, costed: Costed) -> Finding:
     else:
         summary, action = f"The ranks' work is uneven, so one is {how_often}", Action.REBALANCE
         advice = "Give the ranks equal work, such as batches with the same number of tokens."
+        if cause_of(case.replay.host_share(suspect) or 0) == "host":
+            advice += (
+                " The calls come late, so look at the hosts' work first, such as data loading."
+            )
     finding = Finding(
         "imbalance",
         [],

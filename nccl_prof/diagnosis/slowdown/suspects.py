@@ -44,6 +44,7 @@ class Suspect:
     delay_ns: Array  # This has a row for each judged step, and a column for each of `workers`.
     is_lasting: bool = False  # It is slow in every step of a stretch.
     cause: str | int = ""
+    after: tuple["Suspect", ...] = ()  # It has only the delays that these leave unexplained.
 
     @property
     def worst_ns(self) -> Array:
@@ -114,8 +115,10 @@ def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, A
     return is_slow * stretches.level, stall_ns, spike_ns * ~stand_out
 
 
-def _fellows(compared: Comparison, profile_ns: Array, leader: int, is_free: Array) -> Array:
-    """Return the workers that are late when the leader is, and by about as much."""
+def _fellows(
+    compared: Comparison, profile_ns: Array, leader: int, is_free: Array, host: Array
+) -> Array:
+    """Return the workers that are late when the leader is, on its host or by about as much."""
     weights, own_ns = profile_ns[:, leader], compared.excess_ns[:, leader]
     size = weights @ own_ns
     is_as_late = weights @ compared.excess_ns >= _MIN_SIZE_RATIO * size
@@ -124,14 +127,17 @@ def _fellows(compared: Comparison, profile_ns: Array, leader: int, is_free: Arra
     is_with_it = weights @ is_late_too >= _MIN_SIMILARITY * weights.sum()
     norms = np.linalg.norm(profile_ns, axis=0)
     is_similar = weights @ profile_ns >= _MIN_SIMILARITY * norms * norms[leader]
-    is_fellow = is_free & is_as_late & ((is_similar & (norms > 0)) | is_with_it)
+    is_similar &= norms > 0
+    is_fellow = is_free & (is_as_late & (is_similar | is_with_it))
+    if len(set(host.tolist())) > 1:
+        is_fellow |= is_free & is_similar & (host == host[leader])
     host_shares = weights @ compared.host_excess_ns / (weights @ compared.excess_ns).clip(1)
     is_fellow &= np.abs(host_shares - host_shares[leader]) < _HOST_SHARE - _GPU_SHARE
     is_fellow[leader] = True
     return np.flatnonzero(is_fellow)
 
 
-def find_stragglers(compared: Comparison, is_victim: Array) -> list[Suspect]:
+def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list[Suspect]:
     """Return the stragglers, and then the pauses of the other ranks, if there are any.
 
     Ranks that are slow together are one straggler, since fixing only one would save nothing.
@@ -141,7 +147,7 @@ def find_stragglers(compared: Comparison, is_victim: Array) -> list[Suspect]:
     total_ns, suspects = profile_ns.sum(axis=0), list[Suspect]()
     while (total_ns * is_free).any() and len(suspects) < _MAX_STRAGGLERS:
         leader = int((total_ns * is_free).argmax())
-        workers = _fellows(compared, profile_ns, leader, is_free)
+        workers = _fellows(compared, profile_ns, leader, is_free, host)
         is_free[workers] = False
         is_late = (profile_ns[:, workers] > 0) | (profile_ns[:, [leader]] > 0)
         # One rank's own pause is not a part of what they share.
@@ -157,14 +163,14 @@ def find_stragglers(compared: Comparison, is_victim: Array) -> list[Suspect]:
     # Delays that move and are not the host's come from uneven work.
     spike_ns *= compared.host_excess_ns > _GPU_SHARE * spike_ns / 2
     if len(workers := np.flatnonzero(spike_ns.any(axis=0))):
-        suspects.append(Suspect(Pattern.PAUSES, workers, spike_ns[:, workers]))
+        suspects.append(Suspect(Pattern.PAUSES, workers, spike_ns[:, workers], after=(*suspects,)))
     return suspects
 
 
 def uneven_work(compared: Comparison, others: list[Suspect]) -> Suspect:
     """Return the excess that is large enough to count, and that no other suspect accounts for."""
     delay_ns = compared.excess_ns * (compared.excess_ns > compared.least_ns)
-    for suspect in others:
-        if suspect.pattern != Pattern.SLOW_STAGE:
-            delay_ns[:, suspect.workers] *= suspect.delay_ns == 0
-    return Suspect(Pattern.UNEVEN_WORK, np.arange(delay_ns.shape[1]), delay_ns)
+    after = tuple(each for each in others if each.pattern != Pattern.SLOW_STAGE)
+    for suspect in after:
+        delay_ns[:, suspect.workers] *= suspect.delay_ns == 0
+    return Suspect(Pattern.UNEVEN_WORK, np.arange(delay_ns.shape[1]), delay_ns, after=after)

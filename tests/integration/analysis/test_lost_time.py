@@ -1,0 +1,178 @@
+"""Checks the findings about lost time, the all-clear, and `diff` of steps, on simulated jobs."""
+
+import json
+from datetime import datetime, timezone
+
+import pytest
+
+import nccl_prof
+from nccl_sim import Comm, Step
+from programs import FIELD, cli, column
+from simulated import traced, workload
+
+STEP = Step(compute="5ms"), Step(op="AllReduce", bytes="25MiB")
+
+
+def with_tensor_parallelism():
+    """Each of four hosts is one tensor-parallel group of eight."""
+    layers = [Step(compute="2ms"), Step(op="AllReduce", bytes="8MiB", comm="tp")] * 4
+    comms = [Comm(name="tp", size=8), Comm(name="dp", size=4, stride=8)]
+    gradients = Step(op="AllReduce", bytes="16MiB", comm="dp")
+    return workload(*layers, gradients, nodes=4, gpus_per_node=8, steps=30, comm=comms)
+
+
+def only_finding(trace):
+    (finding,) = trace.diagnose().findings
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "kind", "cause", "action"),
+    [
+        ("1f1b", "slow_stage,stage=2,factor=1.3", "slow_stage", 2, "rebalance"),
+        ("3d", "imbalance,cause=pauses,delay=40ms,every=30", "imbalance", "pauses", "fix_code"),
+        ("moe", "imbalance,cause=work,spread=0.3", "imbalance", "work", "rebalance"),
+        ("3d", "slowdown,cause=compute,factor=1.2", "slowdown", "compute", "investigate"),
+        ("3d", "slowdown,cause=network,factor=2", "slowdown", "network", "investigate"),
+        ("3d", "straggler,rank=5,cause=gpu,factor=1.3", "straggler", "gpu", "drain"),
+        ("3d", "straggler,rank=5,cause=host,delay=9ms", "straggler", "host", "investigate"),
+    ],
+)
+@pytest.mark.quick(3)
+def test_a_fault_gets_its_finding_and_its_cost(tmp_path, name, fault, kind, cause, action):
+    healthy = nccl_prof.simulate(name, steps=30)
+    faulty = nccl_prof.simulate(name, tmp_path, steps=30, faults=[fault])
+    finding = only_finding(nccl_prof.open(tmp_path))
+    assert (finding.kind, finding.cause, finding.action) == (kind, cause, action)
+    assert finding.cost_ns == pytest.approx(faulty.duration_ns - healthy.duration_ns, rel=0.1)
+
+
+def test_a_host_that_is_a_tenth_slower_is_found_under_tensor_parallelism(tmp_path):
+    faults = ["straggler,node=2,factor=1.1"]
+    finding = only_finding(traced(tmp_path, with_tensor_parallelism(), faults=faults))
+    assert (finding.ranks, finding.hosts) == (list(range(16, 24)), ["node2"])
+    assert finding.summary.startswith("Host node2 (ranks 16-23) is")
+
+
+def test_a_finding_names_the_gpu_that_the_plugin_saw():
+    trace = nccl_prof.open(FIELD / "threads-overlap-throttle")
+    (uuid,) = column(trace, "SELECT DISTINCT gpu_uuid FROM workers")
+    assert only_finding(trace).gpu_uuids == [uuid]
+
+
+def test_a_slow_majority_is_named_and_not_drained(tmp_path):
+    faults = [
+        "straggler,node=0,factor=1.3",
+        "straggler,node=1,factor=1.3",
+        "straggler,node=3,factor=1.3",
+    ]
+    finding = only_finding(traced(tmp_path, with_tensor_parallelism(), faults=faults))
+    assert (finding.hosts, finding.action) == (["node0", "node1", "node3"], "investigate")
+
+
+def test_a_hot_expert_is_not_drained(tmp_path):
+    finding = only_finding(traced(tmp_path, "moe", faults=["straggler,cause=data,rank=5,factor=3"]))
+    assert (finding.ranks, finding.action) == ([5], "rebalance")
+
+
+def test_the_headline_gives_the_whole_delay_of_a_step(tmp_path):
+    faults = ["straggler,rank=1,cause=host,delay=200ms"]
+    finding = only_finding(traced(tmp_path, "3d", steps=8, faults=faults))
+    assert finding.evidence["delay_per_step_ns"] == pytest.approx(200e6, rel=0.02)
+
+
+def test_one_hosts_slow_links_make_one_finding(tmp_path):
+    faults = ["slow_link,node=1,factor=3"]
+    trace = traced(tmp_path, "3d", nodes=4, steps=8, events="net", faults=faults)
+    assert (only_finding(trace).kind, only_finding(trace).hosts) == ("slow_link", ["node1"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("fault", ["slowdown,cause=compute", "straggler,rank=1,cause=gpu"])
+@pytest.mark.quick(2)
+def test_a_lasting_change_of_a_tenth_is_placed_within_three_steps(tmp_path, fault, seed):
+    faults = [f"{fault},factor=1.1,from_step={20 + 7 * seed}"]
+    finding = only_finding(traced(tmp_path, workload(*STEP, steps=80, seed=seed), faults=faults))
+    assert finding.since_step == pytest.approx(20 + 7 * seed, abs=3)
+
+
+@pytest.mark.parametrize("kind", ["slowdown,cause=compute", "straggler,rank=1,cause=gpu"])
+def test_top_shows_a_change_of_a_tenth_within_ten_steps(tmp_path, kind):
+    faults = [f"{kind},factor=1.1,from_step=200"]
+    nccl_prof.simulate(workload(*STEP, steps=210), tmp_path, faults=faults)
+    (finding,) = next(nccl_prof.top(tmp_path)).slow
+    assert (finding.kind, finding.since_step) == (kind.partition(",")[0], 200)
+
+
+def test_a_healthy_job_is_cleared(tmp_path):
+    diagnosis = traced(tmp_path, workload(*STEP, steps=30)).diagnose()
+    assert (diagnosis.all_clear, diagnosis.doubts) == (True, [])
+    assert diagnosis.unexplained_share < 0.03
+
+
+def sampled(folder, monkeypatch):
+    monkeypatch.setenv("NCCL_PROF_SAMPLE", "4")
+    return traced(folder, workload(*STEP, steps=200))
+
+
+def lacking_a_rank(folder, monkeypatch):
+    faults = ["data_quality,cause=missing_ranks,rank=1"]
+    return traced(folder, workload(*STEP, steps=30), faults=faults)
+
+
+def with_suspect_times(folder, monkeypatch):
+    faults = ["data_quality,cause=suspect_times,rank=1"]
+    return traced(folder, workload(*STEP, steps=30), faults=faults, abi=5)
+
+
+def too_short(folder, monkeypatch):
+    return traced(folder, workload(*STEP, steps=4))
+
+
+@pytest.mark.parametrize("make", [sampled, lacking_a_rank, with_suspect_times, too_short])
+def test_data_that_could_hide_a_fault_gets_no_all_clear(tmp_path, monkeypatch, make):
+    assert make(tmp_path, monkeypatch).diagnose().all_clear is False
+    text = " ".join(cli("diagnose", tmp_path).stdout.split())
+    assert "No fault found" not in text
+    assert "cannot be cleared" in text
+
+
+@pytest.fixture(scope="module")
+def slowed():
+    """This real job became 23% slower at step 100."""
+    return nccl_prof.open(FIELD / "threads-dp-slowdown")
+
+
+def test_a_findings_wall_clock_time_chooses_the_same_steps(slowed):
+    finding = only_finding(slowed)
+    since = datetime.fromtimestamp(finding.since_unix_ns / 1e9, timezone.utc)
+    by_step = sum(row.calls for row in slowed.report(step=f"{finding.since_step}-999").operations)
+    for text in (since.isoformat(), since.time().isoformat()):
+        by_time = sum(row.calls for row in slowed.report(since=text).operations)
+        assert by_time == pytest.approx(by_step, rel=0.03)
+
+
+def test_two_periods_of_one_trace_are_compared(slowed):
+    done = cli("diff", slowed.path, "--split-step", 100, "--fail-over", "10%", "--format", "json")
+    verdicts = {each["measure"]: each["verdict"] for each in json.loads(done.stdout)["steps"]}
+    assert done.returncode == 1
+    assert (verdicts["step_ns"], verdicts["own_ns"], verdicts["bytes"]) == (
+        "slower",
+        "slower",
+        "same",
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "passed"),
+    [
+        (STEP, True),
+        ((Step(compute="10ms"), STEP[1]), False),
+        ((*STEP, Step(op="AllGather", bytes="64KiB")), False),
+    ],
+    ids=["the same", "twice the compute", "one more call"],
+)
+def test_diff_gates_on_the_step(tmp_path, steps, passed):
+    nccl_prof.simulate(workload(*STEP, steps=40), tmp_path / "a")
+    nccl_prof.simulate(workload(*steps, steps=40, seed=1), tmp_path / "b")
+    assert nccl_prof.diff(tmp_path / "a", tmp_path / "b", fail_over="10%").passed is passed
