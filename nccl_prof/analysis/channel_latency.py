@@ -1,4 +1,9 @@
-"""Works out latency by rank and channel, and by channel over all ranks."""
+"""Works out latency by rank and channel, and by channel over all ranks.
+
+A *size group* is the operations of one communicator, function and size. A channel has three times
+in each operation: `took` is its duration, `queued` is the time from the host's call to its start,
+and `skew` is the time from the operation's start to its own.
+"""
 
 from dataclasses import dataclass
 
@@ -23,7 +28,8 @@ from nccl_prof.reader.columns import UNKNOWN, Array, Columns
 from nccl_prof.reader.metadata import TraceMetadata
 from nccl_prof.reader.tables import Timing
 
-_SHARES_OF = {"took": SHARES, "queued": MEDIAN, "skew": MEDIAN}
+# These are the quantiles that are reported for each time.
+_QUANTILES_OF = {"took": SHARES, "queued": MEDIAN, "skew": MEDIAN}
 # A cell is one channel of one worker in one size group. Its key packs those three into one integer.
 _CHANNEL_BITS, _WORKER_BITS = 8, 24
 _ALL_RANKS = -1
@@ -50,7 +56,7 @@ def _medians(values: Array, group: Array) -> Array:
 class ChannelLatencies:
     def __init__(self, only: Condition, by: tuple[str, ...] = ()) -> None:
         self._only, self._sizes = only, SizeGroups(by, only.steps_of)
-        self._times = {name: Distribution() for name in _SHARES_OF}
+        self._times = {name: Distribution() for name in _QUANTILES_OF}
         # `n_races` counts the operations in which the channel could have finished last.
         names = ("calls", "n_on_host", "n_suspect", "n_races", "n_last")
         self._counts = GroupTable(["key"], **dict.fromkeys(names, groups.group_sum))
@@ -65,24 +71,28 @@ class ChannelLatencies:
         channels, n_channels = window.batch.channels_of(rows), ops.n_channels[rows]
 
         def of_op(values: Array) -> Array:
+            """Repeat each operation's value for each of its channels."""
             return np.repeat(values[rows], n_channels)
 
         series = groups.factorize(group, window.worker[rows])
         cell = groups.factorize(np.repeat(series, n_channels), channels.channel)
         first = groups.first_rows(cell)
         start_ns, took_ns, is_trusted = channels.start_ns, channels.duration_ns, channels.is_trusted
-        is_placed = is_trusted & (start_ns != UNKNOWN)
+        has_trusted_start = is_trusted & (start_ns != UNKNOWN)
         skew_ns = start_ns - of_op(ops.start_ns)
         queued_ns = np.maximum(start_ns - of_op(ops.call_ns), 0)
-        has_rivals = (ops.n_channels - ops.n_channels_left_out > 1) & (ops.duration_ns >= 0)
-        is_race = is_placed & of_op(has_rivals)
+        has_other_channels = (ops.n_channels - ops.n_channels_left_out > 1) & (ops.duration_ns >= 0)
+        is_race = has_trusted_start & of_op(has_other_channels)
         flags = {
             "n_on_host": channels.timing == Timing.HOST,
             "n_suspect": channels.timing == Timing.SUSPECT,
             "n_races": is_race,
             "n_last": is_race & (skew_ns + took_ns == of_op(ops.duration_ns)),
         }
-        took_ns[~is_trusted], queued_ns[~is_placed], skew_ns[~is_placed] = -1, -1, -1
+        # A distribution leaves out negative values.
+        took_ns[~is_trusted] = -1
+        queued_ns[~has_trusted_start] = -1
+        skew_ns[~has_trusted_start] = -1
         times = {"took": took_ns, "queued": queued_ns, "skew": skew_ns}
         row = channels.row[first]
         counts = {
@@ -109,7 +119,8 @@ class ChannelLatencies:
         sizes, group_of_size_key = self._sizes.result(metadata)
         keys, ranks = self._counts.rows()["key"], metadata.index.world_rank
         group = group_of_size_key[keys >> (_WORKER_BITS + _CHANNEL_BITS)]
-        worker, channel = keys >> _CHANNEL_BITS & (2**_WORKER_BITS - 1), keys % 2**_CHANNEL_BITS
+        worker = (keys >> _CHANNEL_BITS) & (2**_WORKER_BITS - 1)
+        channel = keys % 2**_CHANNEL_BITS
         return (
             self._rows(sizes, ranks, group, worker, channel),
             self._rows(sizes, ranks, group, np.full(len(keys), _ALL_RANKS), channel),
@@ -118,14 +129,14 @@ class ChannelLatencies:
     def _rows(
         self, sizes: list[SizeGroup], ranks: list[int], group: Array, worker: Array, channel: Array
     ) -> list[ChannelLatency]:
-        """Make a row of the cells that agree in the last three arguments."""
+        """Merge the cells that have the same size group, worker and channel into one row each."""
         cells, row = self._counts.rows(), groups.factorize(group, worker, channel)
         first = groups.first_rows(row)
         group, worker, channel = group[first], worker[first], channel[first]
         counts = {name: groups.group_sum(values, row) for name, values in cells.items()}
         took, queued, skew = (
             self._times[name].quantiles(cells["key"], row, len(first), shares)
-            for name, shares in _SHARES_OF.items()
+            for name, shares in _QUANTILES_OF.items()
         )
         # A mostly suspect channel has too few good times to be compared with the other channels.
         is_typical = 2 * counts["n_suspect"] <= counts["calls"]

@@ -25,7 +25,8 @@ class Parts(Table):
     end_ns: Array  # This is UNKNOWN unless all of its operations have finished.
 
 
-def _known(values: Array) -> Array:
+def _unknown_if_empty(values: Array) -> Array:
+    """Replace the minimum or maximum of a group that has no known value with UNKNOWN."""
     return np.where(np.abs(values) == groups.HIGHEST, UNKNOWN, values)
 
 
@@ -33,6 +34,7 @@ def parts_of(window: Window) -> Parts:
     ops = window.ops
     call_ns = first_known(ops.call_ns, ops.start_ns)
     parts = Parts(np.arange(len(ops)), call_ns, ops.start_ns, window.end_ns)
+    # In the patterns up to PAIR, each operation is a part. In the others, several are merged below.
     is_kept = window.pattern <= Pattern.PAIR
     rows = np.flatnonzero(~is_kept)
     if window.shapes.flag("is_copy_engine").any():
@@ -42,10 +44,10 @@ def parts_of(window: Window) -> Parts:
         first_timed = groups.group_min(np.where(ops.duration_ns[rows] >= 0, rows, UNKNOWN), part)
         first = np.where(first_timed == groups.HIGHEST, groups.group_min(rows, part), first_timed)
         is_unfinished = groups.group_any(ops.state[rows] >= State.RUNNING, part)
-        end_ns = _known(groups.group_max(window.end_ns[rows], part))
+        end_ns = _unknown_if_empty(groups.group_max(window.end_ns[rows], part))
         parts = Parts(parts.row, parts.call_ns.copy(), parts.start_ns.copy(), parts.end_ns.copy())
-        parts.call_ns[first] = _known(groups.group_min(call_ns[rows], part))
-        parts.start_ns[first] = _known(groups.group_min(ops.start_ns[rows], part))
+        parts.call_ns[first] = _unknown_if_empty(groups.group_min(call_ns[rows], part))
+        parts.start_ns[first] = _unknown_if_empty(groups.group_min(ops.start_ns[rows], part))
         parts.end_ns[first] = np.where(is_unfinished, UNKNOWN, end_ns)
         is_kept[first] = True
     return parts.take(is_kept)

@@ -1,7 +1,8 @@
 """Turns a window's operations into each rank's sequence of NCCL kernels.
 
 A *kernel* is one operation, or the operations that NCCL launched together, such as the sends and
-receives of an all-to-all. A rank's *own time* is the time between its kernels.
+receives of an all-to-all. A rank's *own time* is the time between its kernels. A *family* is a
+set of communicators that do the same thing for different ranks, such as all tensor-parallel ones.
 """
 
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from nccl_prof.reader.tables import State
 # A collective up to this size carries a loss, a norm or a barrier, and no gradients.
 MAX_TINY_BYTES = 4096
 _HASH_FACTOR = 1_000_003
+# Where times are invented, a window begins this much later for each collective before it.
+_INVENTED_NS_PER_COLLECTIVE = 10**9
 
 
 class Flag(IntFlag):
@@ -28,7 +31,7 @@ class Flag(IntFlag):
     SEND = 16  # Its first operation is a send.
     REPLAY = 32  # It belongs to a CUDA graph, so its call time says nothing about the host.
     UNTIMED = 64  # On some rank it has no trusted time, so the times here are estimates.
-    LEFT_OUT = 128  # The user's filters leave it out, or its gap hides lost records.
+    LEFT_OUT = 128  # The user's filters leave it out, or records were lost just before it.
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Kernels(Table):
     last_call_ns: Array  # This differs from `call_ns` in a kernel of several operations.
     start_ns: Array
     end_ns: Array
-    waiting_ns: Array
+    waiting_ns: Array  # The time from its start until the last rank started.
 
     def has(self, flags: Flag) -> Array:
         """Mark the kernels that have any of these flags."""
@@ -73,7 +76,7 @@ class Kernels(Table):
 
 @dataclass(frozen=True)
 class Messages(Table):
-    """Has a row for each further collective or message of a kernel that has several."""
+    """Has a row for each collective or message of a kernel, other than the kernel's first."""
 
     op: Array  # The kernel's first operation.
     collective: Array
@@ -89,7 +92,7 @@ def mixed(keys: Array) -> Array:
 
 
 def has_starts(window: Window) -> bool:
-    """Tell whether a window has any instant at all. A plain Inspector log has only durations."""
+    """Tell whether a window has any start or call time. A plain Inspector log has none."""
     return bool(max(window.ops.start_ns.max(), window.ops.call_ns.max()) != UNKNOWN)
 
 
@@ -103,7 +106,7 @@ def _times_from_durations(window: Window) -> tuple[Array, Array]:
     order = np.argsort(groups.group_min(window.ops.seq, collective), kind="stable")
     ends_ns = np.empty(len(order), np.int64)
     ends_ns[order] = groups.group_max(took_ns, collective)[order].cumsum()
-    end_ns = ends_ns[collective] + window.first_collective * 10**9
+    end_ns = ends_ns[collective] + window.first_collective * _INVENTED_NS_PER_COLLECTIVE
     return end_ns - took_ns, end_ns
 
 
@@ -126,6 +129,7 @@ def _flags(window: Window) -> Array:
     )
     size = window.ops.bytes
     is_tiny = (size <= MAX_TINY_BYTES) & (size != UNKNOWN) & (pattern == Pattern.COLLECTIVE)
+    # Flag.TINY is 1, so the booleans can serve as that flag without a copy.
     flags: Array = of_shape.astype(np.uint8)[window.shape] | is_tiny.view(np.uint8)
     flags |= (pattern == Pattern.PAIR).view(np.uint8) * np.uint8(Flag.PAIR)
     return flags
@@ -139,7 +143,8 @@ def _kinds(window: Window, family: Array, flags: Array) -> Array:
         member = ops.member[rows]
         distance = (ops.peer[rows] - index.rank[member]) % index.n_ranks[member].clip(1)
         what[rows] = np.where(pattern[rows] == Pattern.PAIR, what[rows] + distance, pattern[rows])
-    return mixed((family[index.comm] * _HASH_FACTOR)[window.member] + 2 * what + (flags & 1))
+    tiny_bit = flags & np.uint8(Flag.TINY)
+    return mixed((family[index.comm] * _HASH_FACTOR)[window.member] + 2 * what + tiny_bit)
 
 
 def _follows_lost_records(window: Window) -> Array:
@@ -150,8 +155,9 @@ def _follows_lost_records(window: Window) -> Array:
         return rows
     collective = window.collective[rows]
     n_ranks = groups.group_count(window.collective)[collective]
-    lone: Array = rows[np.bincount(collective)[collective] < n_ranks]
-    return lone
+    # If every rank skipped an operation here, no rank's record was lost.
+    on_some_ranks_only: Array = rows[np.bincount(collective)[collective] < n_ranks]
+    return on_some_ranks_only
 
 
 def _rows_as_kernels(window: Window, family: Array, is_chosen: Array | None) -> Kernels:
@@ -163,7 +169,7 @@ def _rows_as_kernels(window: Window, family: Array, is_chosen: Array | None) -> 
         start_ns, end_ns = _times_from_durations(window)
         call_ns = start_ns
         waiting_ns = groups.group_max(start_ns, window.collective)[window.collective] - start_ns
-        flags |= np.uint8(Flag.REPLAY)
+        flags |= np.uint8(Flag.REPLAY)  # As in a replay, these calls say nothing about the host.
     elif not window.is_timed.all():
         # A send to self has no channel, and takes no time that matters.
         is_to_self = (window.pattern != Pattern.COLLECTIVE) & (ops.peer == index.rank[ops.member])
@@ -204,7 +210,7 @@ def _joined(rows: Kernels, begins: Array) -> tuple[Kernels, Messages]:
     # The ranks of an all-to-all may leave out empty messages, so only pairs are all counted.
     is_counted = begins | (rows.pattern == Pattern.PAIR)
     untimed = np.bitwise_or.reduceat(rows.flags & np.uint8(Flag.UNTIMED), first)
-    return replace(
+    joined = replace(
         kernels,
         kind=groups.group_sum(rows.kind * is_counted, kernel),
         flags=kernels.flags | untimed,
@@ -214,7 +220,9 @@ def _joined(rows: Kernels, begins: Array) -> tuple[Kernels, Messages]:
         start_ns=np.where(start_ns == groups.HIGHEST, UNKNOWN, start_ns),
         end_ns=groups.group_max(rows.end_ns, kernel),
         waiting_ns=groups.group_max(rows.waiting_ns, kernel),
-    ), Messages(kernels.op[kernel[is_further]], further.collective, further.has(Flag.SEND))
+    )
+    messages = Messages(kernels.op[kernel[is_further]], further.collective, further.has(Flag.SEND))
+    return joined, messages
 
 
 def _call_order(kernels: Kernels) -> Array | slice:
@@ -240,6 +248,7 @@ def kernels_of(window: Window, family: Array, is_chosen: Array | None) -> tuple[
         is_unfinished = groups.group_any(is_unfinished, window.collective)[window.collective]
     is_kept = ~is_unfinished & (kernels.call_ns != UNKNOWN)
     kernels = kernels.take(is_kept)
+    # `position` is an operation's place in its kernel, so all are 0 if there is nothing to join.
     if ops.position.any():
         begins = groups.begins_run(kernels.member, (ops.number - ops.position)[is_kept])
         kernels, messages = _joined(kernels, begins | (ops.position[is_kept] == 0))

@@ -1,4 +1,9 @@
-"""Finds the links on which a sender keeps waiting for the network."""
+"""Finds the links on which a sender keeps waiting for the network.
+
+A *link* goes from one worker (a rank of the job) to another. A *step* here is one of the chunks in
+which NCCL's proxy sends data, and not a training step. A *turn* is all that one link sends in one
+collective. Turns are counted instead of sends, because a link's channels are slow together.
+"""
 
 from dataclasses import dataclass
 
@@ -16,6 +21,9 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns, rows_of
 from nccl_prof.reader.member_index import MemberIndex
 
+# A send is slow if its wait for one step is over this threshold:
+# MIN_LINK_FACTOR × the usual wait + TIMES_LINK_SCATTER × the usual scatter + MIN_LINK_EXTRA_NS.
+# The scatter is the median distance of a link's waits from their median.
 MIN_LINK_FACTOR = 1.3
 TIMES_LINK_SCATTER = 6
 MIN_LINK_EXTRA_NS = 5_000
@@ -24,9 +32,21 @@ MIN_LINK_EXTRA_NS = 5_000
 TIMES_THRESHOLD = (1, 4, 16, 64)
 NETWORK_HINT = "Run with NCCL_PROF_EVENTS=net to see which link, if any, is slow."
 
-_N_OVER = [f"n_over_{times}" for times in TIMES_THRESHOLD]
-_OF_SLOW_SENDS = ["worker", "to_worker", "comm", "collective", "channel", "start_ns"]
-_OF_SLOW_SENDS += ["wait_ns", "usual_ns", "extra_ns"]
+# Two hosts are about equally slow if their waits are within this ratio of each other.
+_SIMILAR_WAIT_RATIO = 2
+# Each of these columns counts the turns in which most sends were over a multiple of the threshold.
+_N_OVER_COLUMNS = [f"n_over_{times}" for times in TIMES_THRESHOLD]
+_SLOW_SEND_COLUMNS = [
+    "worker",
+    "to_worker",
+    "comm",
+    "collective",
+    "channel",
+    "start_ns",
+    "wait_ns",
+    "usual_ns",
+    "extra_ns",
+]
 
 
 def _timed_sends(window: Window, only: Condition) -> Columns:
@@ -34,6 +54,7 @@ def _timed_sends(window: Window, only: Condition) -> Columns:
     index, sends = window.index, window.details["transfers"]
     is_usable = (sends["is_send"] == 1) & (sends["steps_done"] > 0) & (sends["bytes"] > 0)
     is_usable &= (sends["net_wait_ns"] != UNKNOWN) & (sends["end_ns"] != UNKNOWN)
+    # An unknown row or member is -1, which selects the appended value.
     sends = rows_of(sends, is_usable & np.append(only.mask(window), False)[sends["row"]])
     to_worker = np.append(index.worker, -1)[index.member_at(sends["comm"], sends["peer"])]
     return sends | {
@@ -49,21 +70,23 @@ def _timed_sends(window: Window, only: Condition) -> Columns:
 def _thresholds_ns(sends: Columns, link: Array) -> tuple[Array, Array]:
     """Return the wait above which each send is slow, and the usual wait for its size."""
     size = groups.factorize(sends["size"])
-    cell = groups.factorize(size, link)
-    of_link = groups.lower_median(sends["wait_ns"], cell)
-    usual_ns = groups.lower_median(of_link, groups.group_max(size, cell))[size]
-    # Each link's own scatter, which a steadily slow one does not add to.
-    scatter_ns = groups.lower_median(np.abs(sends["wait_ns"] - of_link[cell]), cell)
-    usual_scatter_ns = groups.lower_median(scatter_ns, groups.group_max(size, cell))[size]
+    size_and_link = groups.factorize(size, link)
+    link_median_ns = groups.lower_median(sends["wait_ns"], size_and_link)
+    usual_ns = groups.lower_median(link_median_ns, groups.group_max(size, size_and_link))[size]
+    # Scatter is measured around each link's own median, so a steadily slow link adds none.
+    scatter_ns = groups.lower_median(
+        np.abs(sends["wait_ns"] - link_median_ns[size_and_link]), size_and_link
+    )
+    usual_scatter_ns = groups.lower_median(scatter_ns, groups.group_max(size, size_and_link))[size]
     noise_ns = TIMES_LINK_SCATTER * usual_scatter_ns + MIN_LINK_EXTRA_NS
     return MIN_LINK_FACTOR * usual_ns + noise_ns, usual_ns
 
 
 def _cost_ns(sends: Columns) -> int:
     """Return the most that one communicator lost. Communicators may run side by side."""
-    each = groups.factorize(sends["collective"])
-    extra_ns = groups.lower_median(sends["extra_ns"], each)
-    return int(groups.group_sum(extra_ns, groups.group_max(sends["comm"], each)).max())
+    collective = groups.factorize(sends["collective"])
+    extra_ns = groups.lower_median(sends["extra_ns"], collective)
+    return int(groups.group_sum(extra_ns, groups.group_max(sends["comm"], collective)).max())
 
 
 def _blamed_hosts(index: MemberIndex, sends: Columns) -> Array:
@@ -74,28 +97,32 @@ def _blamed_hosts(index: MemberIndex, sends: Columns) -> Array:
     sender = index.host_number[sends["worker"]]
     receiver = np.append(index.host_number, -1)[sends["to_worker"]]
     wait_ns = groups.lower_median(sends["wait_ns"], sender, index.n_workers + 1)
-    is_alike = (wait_ns[receiver] < 2 * wait_ns[sender]) & (wait_ns[sender] < 2 * wait_ns[receiver])
-    # Where a slow sender is also a slow receiver, it is the one that the two links share.
+    is_alike = wait_ns[receiver] < _SIMILAR_WAIT_RATIO * wait_ns[sender]
+    is_alike &= wait_ns[sender] < _SIMILAR_WAIT_RATIO * wait_ns[receiver]
+    # If the links from A to B and from B to C are about equally slow, blame B, which they share.
     is_shared = np.isin(np.arange(index.n_workers + 1), receiver[is_alike & (receiver != sender)])
     return np.where(is_alike & is_shared[receiver] & ~is_shared[sender], receiver, sender)
 
 
 @dataclass(frozen=True)
 class LinkSummary:
-    turns: Columns
-    carried: Columns
-    slow: Columns
-    labels: Columns
+    """Holds what one window shows about the links."""
+
+    turns: Columns  # By link: the counts of its turns, and of those that were slow.
+    carried: Columns  # The communicators and channels that each link carries.
+    slow: Columns  # A row for each slow send.
+    labels: Columns  # The job's own labels on the slow operations.
 
 
 class Links:
+    """Counts each link's slow turns over all windows, and reports the links that are outliers."""
+
     def __init__(self, only: Condition) -> None:
         self._only = only
-        # A turn is one link's part in one collective. Its channels are slow together.
-        counts = dict.fromkeys(["n_turns", "n_slow_sends", *_N_OVER], groups.group_sum)
+        counts = dict.fromkeys(["n_turns", "n_slow_sends", *_N_OVER_COLUMNS], groups.group_sum)
         self._turns = GroupTable(["link"], **counts)
         self._carried = GroupTable(["link", "comm", "channel"])
-        self._slow, self._labels = Sample(["link"], _OF_SLOW_SENDS), LabelTable()
+        self._slow, self._labels = Sample(["link"], _SLOW_SEND_COLUMNS), LabelTable()
 
     def summarise(self, window: Window) -> LinkSummary | None:
         if "transfers" not in window.details:
@@ -108,7 +135,7 @@ class Links:
         n_over = [
             groups.group_sum(sends["wait_ns"] > t * threshold_ns, turn) for t in TIMES_THRESHOLD
         ]
-        turns = {name: 2 * n > n_sends for name, n in zip(_N_OVER, n_over, strict=True)}
+        turns = {name: 2 * n > n_sends for name, n in zip(_N_OVER_COLUMNS, n_over, strict=True)}
         turns |= {"link": groups.group_max(sends["link"], turn), "n_turns": n_sends > 0}
 
         is_slow = sends["wait_ns"] > threshold_ns
@@ -119,12 +146,12 @@ class Links:
         extra_ns = (slow["wait_ns"] - slow["usual_ns"]) * slow["steps_done"]
         slow["extra_ns"] = np.minimum(extra_ns, transfer_ns[slow["collective"]])
         slow["collective"] = slow["collective"] + window.first_collective
-        once = groups.first_rows(groups.factorize(turn[is_slow]))
+        first_of_turn = groups.first_rows(groups.factorize(turn[is_slow]))
         return LinkSummary(
             self._turns.reduce(turns | {"n_slow_sends": n_over[0]}),
             self._carried.reduce(sends),
-            {name: slow[name] for name in ("link", *_OF_SLOW_SENDS)},
-            self._labels.summarise(window, slow["row"][once], slow["link"][once]),
+            {name: slow[name] for name in ("link", *_SLOW_SEND_COLUMNS)},
+            self._labels.summarise(window, slow["row"][first_of_turn], slow["link"][first_of_turn]),
         )
 
     def add(self, summary: LinkSummary | None) -> None:
@@ -140,13 +167,15 @@ class Links:
         """Return the findings, and the communicators and channels that their links carry."""
         turns, sends = self._turns.rows(), self._slow.rows()
         n_turns = turns["n_turns"]
-        is_named = [is_outlier(turns[name], n_turns, 2 * turns[name] > n_turns) for name in _N_OVER]
-        sends = rows_of(sends, np.isin(sends["link"], turns["link"][np.any(is_named, axis=0)]))
+        is_slow_link = [
+            is_outlier(turns[name], n_turns, 2 * turns[name] > n_turns) for name in _N_OVER_COLUMNS
+        ]
+        sends = rows_of(sends, np.isin(sends["link"], turns["link"][np.any(is_slow_link, axis=0)]))
         findings, host = [], _blamed_hosts(facts.index, sends)
         for number in np.unique(host).tolist():
             own = rows_of(sends, host == number)
             links = rows_of(turns, np.isin(turns["link"], own["link"]))
-            share = links[_N_OVER[0]].sum() / links["n_turns"].sum()
+            share = links[_N_OVER_COLUMNS[0]].sum() / links["n_turns"].sum()
             # Of a long trace only some slow sends were kept, and they stand for all.
             cost_ns = _cost_ns(own) * int(links["n_slow_sends"].sum()) // len(own["link"])
             finding = _link_finding(facts.index, own, number, share, min(cost_ns, run_ns), run_ns)
@@ -168,11 +197,10 @@ def _link_finding(
     senders = np.unique(sends["worker"]).tolist()
     peers = index.ranks(np.unique(sends["to_worker"][sends["to_worker"] >= 0]).tolist())
     wait_ns, usual_ns = (int(np.median(sends[name])) for name in ("wait_ns", "usual_ns"))
-    to = f" to rank{'s' * (len(peers) > 1)} {format_ranks(peers)}" if peers else ""
-    ranks, (waits, its) = (
-        index.ranks(senders),
-        ("waits", "its") if len(senders) == 1 else ("wait", "their"),
-    )
+    noun = "ranks" if len(peers) > 1 else "rank"
+    to = f" to {noun} {format_ranks(peers)}" if peers else ""
+    ranks = index.ranks(senders)
+    waits, its = ("waits", "its") if len(senders) == 1 else ("wait", "their")
     return Finding(
         "slow_link",
         ranks,

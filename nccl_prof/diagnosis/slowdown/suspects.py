@@ -2,6 +2,10 @@
 
 A rank is a straggler if it is slow for a stretch of steps, or if its long delays stand out from
 those of the others. Long delays that move from rank to rank are pauses.
+
+*Own time* is the time between a rank's NCCL kernels, and its *excess* is how much longer that was
+than on the rank's fast peers. A *victim* is a rank whose own time may include waiting for others.
+The tables here have a row for each judged step, and a column for each worker (a rank of the job).
 """
 
 from dataclasses import dataclass, replace
@@ -15,17 +19,21 @@ from nccl_prof.diagnosis.slowdown.stretches import OUTLIER_SIGMAS, Stretches, fi
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 
-# The host is the cause if it lost at least the first share of the time, and the GPU if at most the
-# second.
-_HOST_SHARE, _GPU_SHARE = 0.75, 0.3
-# A rank's delays stand out if they add up to this many times those of the crowd.
-_TIMES_THE_CROWD = 4
+# The host is the cause if its late calls explain at least this share of the delay.
+_HOST_SHARE = 0.75
+# The GPU is the cause if the host's late calls explain at most this share.
+_GPU_SHARE = 0.3
+# A rank's delays stand out if they add up to this many times those of the other ranks.
+_OUTLIER_FACTOR = 4
 # Delays at this many different times, on different ranks, are a pattern and no coincidence.
-_MIN_CROWD = 3
-# Ranks are slow for one reason if their delays are this similar in time (a cosine) and in size.
-_MIN_SIMILARITY, _MIN_SIZE_RATIO = 0.8, 0.6
+_MIN_SEPARATE_DELAYS = 3
+# Ranks are slow for one reason if their delays by step have this cosine similarity, and if the size
+# of their delays is at least this share of the worst rank's.
+_MIN_SIMILARITY = 0.8
+_MIN_SIZE_RATIO = 0.6
 _MAX_STRAGGLERS = 32
-_CROWD_PER_SUSPECT = 16
+# The worst one in this many workers is left out of the usual rate of delays.
+_WORKERS_PER_SUSPECT = 16
 
 
 class Pattern(Enum):
@@ -43,7 +51,7 @@ class Suspect:
     workers: Array
     delay_ns: Array  # This has a row for each judged step, and a column for each of `workers`.
     is_lasting: bool = False  # It is slow in every step of a stretch.
-    cause: str | int = ""
+    cause: str | int = ""  # For a straggler, the result of `cause_of`. For a stage, its number.
     after: tuple["Suspect", ...] = ()  # It has only the delays that these leave unexplained.
 
     @property
@@ -58,7 +66,10 @@ class Suspect:
 
 
 def cause_of(host_share: float) -> str:
-    return "host" if host_share >= _HOST_SHARE else "gpu" if host_share <= _GPU_SHARE else "unknown"
+    """Name the cause of a delay, given the share of it that the host's late calls explain."""
+    if host_share >= _HOST_SHARE:
+        return "host"
+    return "gpu" if host_share <= _GPU_SHARE else "unknown"
 
 
 def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
@@ -66,75 +77,90 @@ def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
     excess_ns, is_present = compared.excess_ns, compared.cells.is_present
     found = find_stretches(excess_ns, compared.noise_ns, compared.least_ns)
     is_real = found.is_real & ~is_victim
-    if is_real.any() and (is_crowd := compared.is_fast & ~found.is_real).any():
-        crowd_ns = np.sort(excess_ns[:, is_crowd][is_present[:, is_crowd]])
-        n_above = len(crowd_ns) - np.searchsorted(crowd_ns, found.level / 2)
+    if is_real.any() and (is_healthy := compared.is_fast & ~found.is_real).any():
+        # A step counts as late if its excess is over half of the stretch's level.
+        healthy_ns = np.sort(excess_ns[:, is_healthy][is_present[:, is_healthy]])
+        n_above = len(healthy_ns) - np.searchsorted(healthy_ns, found.level / 2)
         n_late = ((excess_ns > found.level / 2) & found.mask(len(excess_ns))).sum(axis=0)
-        rate = (n_above + 1) / (len(crowd_ns) + 2)
+        rate = (n_above + 1) / (len(healthy_ns) + 2)  # Smoothed, so that it is never 0 or 1.
         is_real &= is_unlikely(n_late, found.end - found.first, rate, excess_ns.size)
     return replace(found, is_real=is_real)
 
 
 def _are_often_late(delay_ns: Array, weight: Array) -> Array:
-    """Mark the workers whose delays are far more frequent and costly than those of the crowd."""
+    """Mark the workers whose delays are far more frequent and costly than those of the others."""
     total_ns, n_delays, n_steps = weight @ delay_ns, (delay_ns > 0).sum(axis=0), len(delay_ns)
-    crowd = np.argsort(total_ns, kind="stable")[: (len(total_ns) + 1) // 2]
+    best_first = np.argsort(total_ns, kind="stable")
+    better_half = best_first[: (len(total_ns) + 1) // 2]
     # The worst few are left out of the rate, since they are the ones that are being tested.
-    most = np.argsort(total_ns, kind="stable")[: -max(len(total_ns) // _CROWD_PER_SUSPECT, 1)]
-    others = crowd if not n_delays[crowd].any() and n_delays.max() > n_steps // 4 else most
+    all_but_worst = best_first[: -max(len(total_ns) // _WORKERS_PER_SUSPECT, 1)]
+    # If half are never late, and one is late in over a quarter of the steps, that half is the norm.
+    is_clearly_split = not n_delays[better_half].any() and n_delays.max() > n_steps // 4
+    others = better_half if is_clearly_split else all_but_worst
     rate = (n_delays[others].sum() + 1) / (n_steps * len(others) + 2)
     is_often: Array = is_unlikely(n_delays, n_steps, rate, len(total_ns)) & (n_delays >= MIN_EVENTS)
-    is_often &= total_ns > _TIMES_THE_CROWD * total_ns[others].sum() / max(len(others), 1)
+    is_often &= total_ns > _OUTLIER_FACTOR * total_ns[others].sum() / max(len(others), 1)
     return is_often
 
 
 def _have_long_stalls(delay_ns: Array, weight: Array) -> Array:
-    """Mark the workers whose delays, however few, are too long to be everybody's."""
+    """Mark the workers whose delays, however few, are far longer than those of the others."""
     total_ns = weight @ delay_ns
     # Ranks whose worst delay is in the same step count once, since they may share a cause.
-    by_time = np.sort(groups.group_max(total_ns, delay_ns.argmax(axis=0), _MIN_CROWD).clip(0))
-    crowd_ns = by_time[-min(_MIN_CROWD, max(len(total_ns), 2))]
-    is_long: Array = total_ns > _TIMES_THE_CROWD * crowd_ns + 1
+    sorted_totals_ns = np.sort(
+        groups.group_max(total_ns, delay_ns.argmax(axis=0), _MIN_SEPARATE_DELAYS).clip(0)
+    )
+    ordinary_ns = sorted_totals_ns[-min(_MIN_SEPARATE_DELAYS, max(len(total_ns), 2))]
+    is_long: Array = total_ns > _OUTLIER_FACTOR * ordinary_ns + 1
     return is_long
 
 
 def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, Array]:
-    """Return three tables: lasting delays, single delays that stand out, and those that do not."""
+    """Split the delays into three tables.
+
+    The first has the delays in a slow stretch of steps. The second has the single delays (stalls)
+    of workers that are outliers. The third has the single delays (spikes) of all other workers.
+    """
     excess_ns, stretches = compared.excess_ns, _slow_stretches(compared, is_victim)
     margin_ns = compared.least_ns + OUTLIER_SIGMAS * compared.noise_ns
     # A stall in the middle of a slow stretch may be another fault.
     is_slow = stretches.mask(len(excess_ns)) & (excess_ns < 2 * stretches.level + margin_ns)
     rest_ns = excess_ns * (~is_slow & ~is_victim)
     spike_ns = rest_ns * (rest_ns > margin_ns)
-    # Frequent delays are believed at half the size that a single one needs.
+    # Delays that are frequent need to be only half as far above the noise as a single one.
     small_ns = rest_ns * (2 * rest_ns > margin_ns + compared.least_ns)
     is_often = _are_often_late(small_ns, compared.weight)
-    stand_out = is_often | _are_often_late(spike_ns, compared.weight)
-    stand_out |= _have_long_stalls(spike_ns * ~stand_out, compared.weight)
-    stall_ns = np.where(is_often, small_ns, spike_ns) * stand_out
-    return is_slow * stretches.level, stall_ns, spike_ns * ~stand_out
+    is_outlier = is_often | _are_often_late(spike_ns, compared.weight)
+    is_outlier |= _have_long_stalls(spike_ns * ~is_outlier, compared.weight)
+    stall_ns = np.where(is_often, small_ns, spike_ns) * is_outlier
+    return is_slow * stretches.level, stall_ns, spike_ns * ~is_outlier
 
 
-def _fellows(
-    compared: Comparison, profile_ns: Array, leader: int, is_free: Array, host: Array
+def _late_together(
+    compared: Comparison, profile_ns: Array, leader: int, is_unassigned: Array, host: Array
 ) -> Array:
-    """Return the workers that are late when the leader is, on its host or by about as much."""
+    """Return the workers that are late when the leader is, on its host or by about as much.
+
+    The leader is the worker with the most delay that is in no suspect yet. `profile_ns` has the
+    delays that make workers stragglers. The result includes the leader.
+    """
     weights, own_ns = profile_ns[:, leader], compared.excess_ns[:, leader]
     size = weights @ own_ns
     is_as_late = weights @ compared.excess_ns >= _MIN_SIZE_RATIO * size
     # A worker that was not found late by itself must be late in nearly all of the leader's steps.
     is_late_too = compared.excess_ns > np.maximum(own_ns[:, None] / 2, compared.least_ns)
-    is_with_it = weights @ is_late_too >= _MIN_SIMILARITY * weights.sum()
+    is_late_in_same_steps = weights @ is_late_too >= _MIN_SIMILARITY * weights.sum()
     norms = np.linalg.norm(profile_ns, axis=0)
     is_similar = weights @ profile_ns >= _MIN_SIMILARITY * norms * norms[leader]
     is_similar &= norms > 0
-    is_fellow = is_free & (is_as_late & (is_similar | is_with_it))
+    is_together = is_unassigned & (is_as_late & (is_similar | is_late_in_same_steps))
     if len(set(host.tolist())) > 1:
-        is_fellow |= is_free & is_similar & (host == host[leader])
+        is_together |= is_unassigned & is_similar & (host == host[leader])
+    # A worker that is late because of its host is never grouped with one whose GPU is slow.
     host_shares = weights @ compared.host_excess_ns / (weights @ compared.excess_ns).clip(1)
-    is_fellow &= np.abs(host_shares - host_shares[leader]) < _HOST_SHARE - _GPU_SHARE
-    is_fellow[leader] = True
-    return np.flatnonzero(is_fellow)
+    is_together &= np.abs(host_shares - host_shares[leader]) < _HOST_SHARE - _GPU_SHARE
+    is_together[leader] = True
+    return np.flatnonzero(is_together)
 
 
 def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list[Suspect]:
@@ -143,12 +169,12 @@ def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list
     Ranks that are slow together are one straggler, since fixing only one would save nothing.
     """
     lasting_ns, stall_ns, spike_ns = _late_cells(compared, is_victim)
-    profile_ns, is_free = lasting_ns + stall_ns, ~is_victim
+    profile_ns, is_unassigned = lasting_ns + stall_ns, ~is_victim
     total_ns, suspects = profile_ns.sum(axis=0), list[Suspect]()
-    while (total_ns * is_free).any() and len(suspects) < _MAX_STRAGGLERS:
-        leader = int((total_ns * is_free).argmax())
-        workers = _fellows(compared, profile_ns, leader, is_free, host)
-        is_free[workers] = False
+    while (total_ns * is_unassigned).any() and len(suspects) < _MAX_STRAGGLERS:
+        leader = int((total_ns * is_unassigned).argmax())
+        workers = _late_together(compared, profile_ns, leader, is_unassigned, host)
+        is_unassigned[workers] = False
         is_late = (profile_ns[:, workers] > 0) | (profile_ns[:, [leader]] > 0)
         # One rank's own pause is not a part of what they share.
         is_late &= (spike_ns[:, workers] < 2 * profile_ns[:, [leader]]) | (

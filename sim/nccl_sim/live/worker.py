@@ -35,28 +35,32 @@ from nccl_sim.workload.plan import Plan
 # which come once a second, and three times as long as the longest operation.
 _HANG_NS = 4 * 10**9
 _HANG_TIMES_LONGEST_OP = 3
-# The rank's own thread and its poller each want a core. The device gets the rest.
+# The rank's own thread and its poller each need a core. The device gets the rest. The poller is the
+# thread that reports the kernels' starts and ends to the plugin, as NCCL's proxy thread does.
 _RESERVED_CORES = 2
 # If the poller has a core to itself, it spins for this long after an event before it pauses.
 _SPIN_NS = 10**9
 _PROGRESS_INTERVAL_NS = 10 * 10**9
+_MAX_CACHED_PROGRAMS = 8
 
 
 @dataclass(frozen=True)
 class RankResult:
+    """Describes what one rank did in a live run."""
+
     device_kind: str
     device_name: str
     is_gpu: bool
-    has_timer: bool
+    has_timer: bool  # Kernels can read the device's own timer.
     is_finished: bool
     n_steps: int
     n_ops: int
-    n_channels: int
-    n_overruns: int
-    n_checked: int
+    n_channels: int  # The kernel-channel events that were stopped, over all operations.
+    n_overruns: int  # Times that were overwritten in NCCL's ring of timestamps before being read.
+    n_checked: int  # Results that were compared with the expected values.
     sent_bytes: int
-    event_ns: int
-    duration_ns: int
+    event_ns: int  # The time in operations, measured with the device's own events.
+    duration_ns: int  # This leaves out the time for which the rank was stuck at the end.
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ class Worker:
         self._run_number = run_number
         self._programs = StepPrograms(plan)
         self._layout = self._programs.setup.layout
-        self._members: dict[int, Member] = {}  # By index in the layout.
+        # A member is this rank in one communicator. The key is its index in the layout.
+        self._members: dict[int, Member] = {}
 
         own = _Placement(socket.gethostname(), frozenset(os.sched_getaffinity(0)))
         self._placements = transport.allgather(own)
@@ -103,7 +108,7 @@ class Worker:
     def _actions_by_step(self) -> Iterator[list[Action]]:
         own_actions = partial(actions_of, layout=self._layout, world_rank=self._transport.rank)
         # Steps with the same faults share a program, so they can share its actions too.
-        return map(lru_cache(maxsize=8)(own_actions), self._programs)
+        return map(lru_cache(maxsize=_MAX_CACHED_PROGRAMS)(own_actions), self._programs)
 
     def _memory_needs(self) -> MemoryNeeds:
         next(iter(self._programs))  # This validates the plan, and refuses a fault with no effect.
@@ -184,7 +189,8 @@ class Worker:
         return status, moving_ns
 
     def _truncate_trace(self) -> None:
-        # Threads share one process's files, so only one of them may do this.
+        # With no MPI library, the ranks are threads that share one process's files, so only one of
+        # them may do this.
         if self._transport.library is not None or self._transport.rank == 0:
             self._session.truncate_as_if_killed()
 
