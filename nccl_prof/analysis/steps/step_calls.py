@@ -22,10 +22,12 @@ class StepCalls:
         """Return each operation's step, or UNKNOWN."""
         call_ns = first_known(window.ops.call_ns, window.ops.start_ns)
         steps, workers = np.full(len(window), UNKNOWN), np.arange(window.index.n_workers + 1)
-        rows, own = np.searchsorted(window.worker, workers), np.searchsorted(self.worker, workers)
-        for worker in np.flatnonzero((np.diff(rows) > 0) & (np.diff(own) > 0)).tolist():
-            ops, first = slice(*rows[worker : worker + 2]), own[worker]
-            begun_ns = self.first_call_ns[first : own[worker + 1]]
+        # Both tables are sorted by worker. These give the row at which each worker's rows begin.
+        op_edges = np.searchsorted(window.worker, workers)
+        step_edges = np.searchsorted(self.worker, workers)
+        for worker in np.flatnonzero((np.diff(op_edges) > 0) & (np.diff(step_edges) > 0)).tolist():
+            ops, first = slice(op_edges[worker], op_edges[worker + 1]), step_edges[worker]
+            begun_ns = self.first_call_ns[first : step_edges[worker + 1]]
             at = first + np.searchsorted(begun_ns, call_ns[ops], "right") - 1
             is_inside = (at >= first) & (call_ns[ops] <= self.last_call_ns[at])
             steps[ops] = np.where(is_inside, self.step[at], UNKNOWN)

@@ -1,4 +1,8 @@
-"""Times operations from their channels, and says how far each has got."""
+"""Times operations from their channels, and says how far each has got.
+
+A *member* is one rank of one communicator. A channel is *suspect* if its times cannot be trusted,
+such as a *shifted* one, on which NCCL reports the start and end times of an earlier operation.
+"""
 
 import numpy as np
 
@@ -9,7 +13,7 @@ from nccl_prof.reader.tables import Ops, State, Suspicion, Timing
 from nccl_prof.reader.timing.records import NEVER, Records
 from nccl_prof.reader.timing.screening import NO_BOUND, Screened, is_send_to_self
 
-MAX_SPREAD_NS = 2**31 - 1
+MAX_SPREAD_NS = 2**31 - 1  # The spread of an operation's channel ends is stored in 32 bits.
 
 
 def states_of(
@@ -17,8 +21,8 @@ def states_of(
 ) -> Array:
     """Work out whether each operation is done, running, queued or aborted.
 
-    The last two arguments have a value for each member. They say that no more of its records will
-    come, and that it is known to be closed or to exit at some time.
+    `has_ended` marks the members of which no more records will come. `ends_cleanly` marks those
+    whose communicator is closed, or whose process exits, at some point in the trace.
     """
     ops, members, summary = records.ops, records.members, screened.summary
     began, is_reported = summary.first_start != NEVER, ops.n_channels > 0
@@ -33,8 +37,8 @@ def states_of(
     owner, shape = records.owner[rows], ops.shape[rows]
     began, is_reported = began[rows], is_reported[rows]
     is_closed = has_ended & (members.closed_ns != UNKNOWN)
-    is_wound_up = is_closed | (has_ended & members.has_exited)
-    is_silent = (
+    is_shut_down = is_closed | (has_ended & members.has_exited)
+    expects_no_channels = (
         shapes.flag("is_copy_engine")[shape]
         | is_send_to_self(records, shapes)[rows]
         | ~ops.is_enqueued[rows]
@@ -44,11 +48,11 @@ def states_of(
     n_expected = (shapes.integer("max_channels") * ~shapes.flag("is_p2p"))[shape]
     lacks_channels = began & (ops.n_channels[rows] < n_expected)
     found = np.full(len(rows), State.UNKNOWN, np.uint8)
-    is_waiting = ~is_reported & ~is_overtaken[rows] & ~is_silent
+    is_waiting = ~is_reported & ~is_overtaken[rows] & ~expects_no_channels
     found[is_waiting & members.has_kernel_channels[owner]] = State.QUEUED
-    # A hung channel that is shifted looks finished, so suspect ones alone settle nothing.
-    found[is_reported & (began | (is_wound_up | ends_cleanly)[owner])] = State.DONE
-    is_running = lacks_channels & (members.uses_gpu_clock & ~is_wound_up)[owner]
+    # A hung channel that is shifted looks finished, so suspect ones alone do not prove an end.
+    found[is_reported & (began | (is_shut_down | ends_cleanly)[owner])] = State.DONE
+    is_running = lacks_channels & (members.uses_gpu_clock & ~is_shut_down)[owner]
     found[summary.has_open[rows] | is_running] = State.RUNNING
     found[is_closed[owner] & (found >= State.RUNNING)] = State.ABORTED
     found[(found != State.DONE) & (ops.number[rows] <= members.doubtful_op[owner])] = State.UNKNOWN
@@ -59,12 +63,12 @@ def states_of(
 def _sizes(records: Records, shapes: ShapeTable, n_ranks: Array) -> Array:
     """Return each operation's size in bytes, as nccl-tests counts it."""
     count, shape = records.ops.count, records.ops.shape
-    each = shapes.integer("element_bytes").take(shape)
+    unit_bytes = shapes.integer("element_bytes").take(shape)
     if shapes.flag("is_per_rank").any():
-        each *= np.where(shapes.flag("is_per_rank")[shape], records.for_each_op(n_ranks), 1)
-    # The product of floats cannot overflow.
-    is_known = (each > 0) & (count >= 0) & (count * each.astype(float) < MAX_SANE_VALUE)
-    return np.where(is_known, count * each, UNKNOWN)
+        unit_bytes *= np.where(shapes.flag("is_per_rank")[shape], records.for_each_op(n_ranks), 1)
+    # The limit is checked in floats, because the product of integers could overflow.
+    is_known = (unit_bytes > 0) & (count >= 0) & (count * unit_bytes.astype(float) < MAX_SANE_VALUE)
+    return np.where(is_known, count * unit_bytes, UNKNOWN)
 
 
 def time_operations(
@@ -78,20 +82,20 @@ def time_operations(
     """Make the rows of `ops`. The last two arguments have a value for each member."""
     ops, members, summary = records.ops, records.members, screened.summary
     began, is_timed = summary.first_start != NEVER, (state == State.DONE) & (summary.n_timed > 0)
-    good = np.where(members.uses_gpu_clock, Timing.GPU, Timing.HOST).astype(np.uint8)
-    channel_timing = records.for_each_op(good)
+    member_timing = np.where(members.uses_gpu_clock, Timing.GPU, Timing.HOST).astype(np.uint8)
+    channel_timing = records.for_each_op(member_timing)
     timing = channel_timing * is_timed
     timing[(ops.n_channels > 0) & ~began] = Timing.SUSPECT
     repaired = np.flatnonzero(screened.suspicion == Suspicion.REPAIRED_SHIFT)
     with_repairs = np.searchsorted(records.first_channel, repaired, "right") - 1
     timing[with_repairs[is_timed[with_repairs]]] = Timing.REPAIRED
 
-    shift_ns = records.for_each_op(to_timeline_ns)
-    offset_ns = ops.offset_ns + shift_ns
+    timeline_offset_ns = records.for_each_op(to_timeline_ns)
+    offset_ns = ops.offset_ns + timeline_offset_ns
     start_ns, duration_ns = summary.first_start + offset_ns, summary.last_end - summary.first_start
     start_ns[~began], duration_ns[~is_timed] = UNKNOWN, UNKNOWN
     if not members.is_placed.all():
-        # With no anchor the durations still hold, but there is no telling when they were.
+        # If the channels' clock cannot be converted to host time, only the durations are known.
         is_unplaced = records.for_each_op(~members.is_placed)
         start_ns[is_unplaced], offset_ns[is_unplaced] = UNKNOWN, UNKNOWN
     spread_ns = np.minimum(summary.last_end - summary.first_end, MAX_SPREAD_NS)
@@ -105,7 +109,7 @@ def time_operations(
         bytes=_sizes(records, shapes, n_ranks),
         step=ops.step,
         user_tag=ops.user_tag,
-        call_ns=ops.host_ns + shift_ns,
+        call_ns=ops.host_ns + timeline_offset_ns,
         start_ns=start_ns,
         duration_ns=duration_ns,
         timing=timing,
@@ -124,7 +128,8 @@ def time_operations(
 def shortest_waits_ns(records: Records, screened: Screened) -> Array:
     """Return each member's shortest time from a call to its start, or NEVER.
 
-    The clock fit errs late, and by no more than this.
+    The conversion from GPU time to host time can only make a start too late. No operation starts
+    before its call, so this time is an upper bound on that error.
     """
     first_start, earliest = screened.summary.first_start, screened.earliest
     is_bounded = (first_start != NEVER) & (earliest > NO_BOUND // 2)

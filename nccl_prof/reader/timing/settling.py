@@ -2,6 +2,9 @@
 
 A member's operations are handed over in order, and in whole kernels. The rest stay in the decoder,
 and are looked at again with the next records. All waits are in the trace's own time.
+
+A *member* is one rank of one communicator. It is *doubted* if NCCL may have given it the times of
+other operations: earlier ones (a *shift*), or later ones (an *overrun* of NCCL's ring buffer).
 """
 
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ _SETTLE_NS = 100_000_000
 # Channels come in order, so without transfers it is enough that later work has run for this long.
 # That is also long enough for the first sign of an overrun to show.
 _SETTLE_CHANNELS_NS = 5_000_000
-# The checks for shifts and overruns look ahead, and mark backwards.
+# A shift or an overrun may show only in later operations, and then earlier ones become suspect too.
 _SETTLE_DOUBTED_NS = 2 * 10**9
 # With no kernel channels, only its first network transfer shows that an operation has started.
 _WAIT_FOR_NETWORK_NS = 10 * 10**9
@@ -28,7 +31,7 @@ _WAIT_FOR_ENQUEUE_NS = 60 * 10**9
 
 @dataclass(frozen=True)
 class Settled:
-    """Has a value for each member, but for `is_settled`, which has one for each operation."""
+    """`is_settled` has a value for each operation. The other fields have one for each member."""
 
     is_settled: Array
     n_settled: Array
@@ -59,29 +62,32 @@ def find_settled(
     is_timed = (ops.start_ns != UNKNOWN) & (ops.duration_ns != UNKNOWN)
     time_ns = np.where(is_timed, ops.start_ns + ops.duration_ns, ops.call_ns)
     limit_ns = now_ns - np.where(is_doubted, _SETTLE_DOUBTED_NS, _SETTLE_NS)
-    is_plain = ~is_doubted & ~has_network & (latest_start_ns != UNKNOWN)
-    limit_ns[is_plain] = np.maximum(limit_ns, latest_ns - _SETTLE_CHANNELS_NS)[is_plain]
+    needs_only_channels = ~is_doubted & ~has_network & (latest_start_ns != UNKNOWN)
+    limit_ns[needs_only_channels] = np.maximum(limit_ns, latest_ns - _SETTLE_CHANNELS_NS)[
+        needs_only_channels
+    ]
     is_open = (ops.state == State.RUNNING) | (ops.state == State.QUEUED)
     must_wait = is_open | (time_ns > records.for_each_op(limit_ns))
-    silent = np.flatnonzero(ops.n_channels == 0)
-    owner = records.owner[silent]
-    age_ns = now_ns[owner] - time_ns[silent]
+    # An operation with no channel may still get one, or may not have been enqueued yet.
+    unreported = np.flatnonzero(ops.n_channels == 0)
+    owner = records.owner[unreported]
+    age_ns = now_ns[owner] - time_ns[unreported]
     may_cross_network = (has_network & ~members.has_kernel_channels)[owner]
     last_number = records.by_member(np.maximum, ops.number, 0)[owner]
-    may_be_enqueued = ~ops.enqueued[silent] & (ops.number[silent] == last_number)
-    must_wait[silent] |= age_ns < _SETTLE_NS
-    must_wait[silent] |= may_cross_network & (age_ns < _WAIT_FOR_NETWORK_NS)
-    must_wait[silent] |= may_be_enqueued & (age_ns < _WAIT_FOR_ENQUEUE_NS)
+    may_be_enqueued = ~ops.enqueued[unreported] & (ops.number[unreported] == last_number)
+    must_wait[unreported] |= age_ns < _SETTLE_NS
+    must_wait[unreported] |= may_cross_network & (age_ns < _WAIT_FOR_NETWORK_NS)
+    must_wait[unreported] |= may_be_enqueued & (age_ns < _WAIT_FOR_ENQUEUE_NS)
 
     # Each member stops at its first operation that must wait. If too many remain, it keeps only
     # half of `max_held`. The cut then moves back to the start of a kernel.
     first, end = records.first_op[:-1], records.first_op[1:]
     waiting = np.append(np.flatnonzero(must_wait), len(ops))
     ready_end = np.minimum(waiting[np.searchsorted(waiting, first)], end)
-    hurried_end = np.where(end - ready_end > max_held, end - max_held // 2, ready_end)
+    forced_end = np.where(end - ready_end > max_held, end - max_held // 2, ready_end)
     begins_kernel = groups.begins_run(records.owner, records.ops.kernel) | ~ops.enqueued
     kernels = np.append(np.flatnonzero(begins_kernel), len(ops))
-    cut = np.where(has_ended, end, kernels[np.searchsorted(kernels, hurried_end, "right") - 1])
+    cut = np.where(has_ended, end, kernels[np.searchsorted(kernels, forced_end, "right") - 1])
 
     held = groups.expand_ranges(cut, end - cut)
     is_settled = np.ones(len(ops), bool)

@@ -1,4 +1,8 @@
-"""Runs a trial in a child, and says where the plugin crashed or hung."""
+"""Runs a trial in a child process, and says where the plugin crashed or hung.
+
+A *tape* is a list of NCCL's calls to a profiler plugin, one to a line. A *trial* plays one tape
+into the plugin. The child writes its current line to a shared file, which survives a crash.
+"""
 
 import os
 import subprocess
@@ -36,7 +40,7 @@ _OUR_SETTINGS = {
 }
 # A failure is reported with this much of the end of the child's output.
 _TAIL_BYTES = 600
-# This is added to a child's first timeout. Python's start on a busy machine is not the plugin's.
+# This is added to a child's first timeout, so that a slow start of Python is not taken for a hang.
 START_SECONDS = 10
 _POLL_SECONDS = 0.01
 
@@ -45,7 +49,7 @@ _POLL_SECONDS = 0.01
 class Failure:
     problem: Literal["crash", "hang", "job_hang"]
     message: str
-    line: int | None  # Of the tape.
+    line: int | None  # The line of the tape that was being played.
     output: str  # The end of what the process printed.
 
 
@@ -74,7 +78,7 @@ def _is_finalized(earlier: list[Call], context: object) -> bool:
     return False
 
 
-def _describe_surprise(earlier: list[Call], call: Call) -> str:
+def _describe_unusual_call(earlier: list[Call], call: Call) -> str:
     """Return a clause on what a plugin may not have expected about a call, or an empty string."""
     if call["call"] != "start":
         return ", which had stopped already" if _has_stopped(earlier, call.get("handle")) else ""
@@ -101,7 +105,7 @@ def _describe_place(tape: Tape, line: int, repeat: int, mode: Mode) -> str:
     *earlier, call = tape.calls[:line]
     what = f"{call['call']} of a {call['type']}" if "type" in call else call["call"]
     on_repeat = f", on repeat {repeat:,}" if is_repeat else ""
-    return f"in the {what}{_describe_surprise(earlier, call)} (line {line:,}{on_repeat})"
+    return f"in the {what}{_describe_unusual_call(earlier, call)} (line {line:,}{on_repeat})"
 
 
 def supervise(

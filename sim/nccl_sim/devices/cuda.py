@@ -16,7 +16,8 @@ from nccl_sim.devices.device import Device, Launch, LaunchLimits, Submission
 from nccl_sim.devices.results import Event, EventKind
 from nccl_sim.devices.work import Extent
 
-# CUDA has no work offset, so it travels in every kernel's first parameter.
+# Unlike OpenCL, CUDA cannot add an offset to the threads' indexes. So every kernel takes an Item as
+# its first parameter, which holds the offset and gives the thread's index in each dimension.
 _PRELUDE = """
 struct Item {
   long long offset[3];
@@ -47,7 +48,7 @@ _MAX_EPOCH_NS = 10**9
 _MAX_GROUP_SHAPE = (1024, 1024, 64)
 _MAX_GRID_SHAPE = (2**31 - 1, 65_535, 65_535)
 
-_Timed = tuple[EventKind, Any, Any]  # With the CUDA events before and after it.
+_Timed = tuple[EventKind, Any, Any]  # A kind of work, and the CUDA events before and after it.
 
 
 def cuda_devices() -> list[Device]:
@@ -142,7 +143,8 @@ class CudaDevice(Device):
         """Keep the stream from running what is queued within the block, until the block ends."""
         opened = self._gate_counter
         ticket = opened.array[0] + np.uint64(1)
-        self._compiled(_GATE, "gate")[0]((1,), (1,), (opened.handle, ticket))
+        gate, _ = self._compiled(_GATE, "gate")
+        gate((1,), (1,), (opened.handle, ticket))
         try:
             yield
         finally:
@@ -151,7 +153,8 @@ class CudaDevice(Device):
     def _timed(self, kind: EventKind, enqueue: Callable[[], object], profile: bool) -> _Timed:
         start = self._stream.record(self._cupy.cuda.Event()) if profile else None
         enqueue()
-        return kind, start, self._stream.record(self._cupy.cuda.Event()) if profile else None
+        end = self._stream.record(self._cupy.cuda.Event()) if profile else None
+        return kind, start, end
 
     def _event_ns(self, event: Any) -> int:
         self._epoch = self._epoch or event
@@ -182,7 +185,7 @@ class CudaDevice(Device):
                 )
             self._stream.synchronize()
             return [
-                Event(kind, self._event_ns(a), self._event_ns(b))
-                for kind, a, b in timed
+                Event(kind, self._event_ns(start), self._event_ns(end))
+                for kind, start, end in timed
                 if submission.profile
             ]

@@ -1,4 +1,8 @@
-"""Finds the rows of a program that a fault touches, and changes them in a copy."""
+"""Finds the rows of a program that a fault touches, and changes them in a copy.
+
+An *action* is one kernel on one rank, and a *task* is one NCCL call in it. An action's *member* is
+its rank in its communicator, or NONE if it is the application's own work.
+"""
 
 from dataclasses import replace
 
@@ -50,7 +54,7 @@ def actions_of_fault(
 ) -> Array:
     """Return the actions that the fault's ranks run on its communicator, except captures."""
     actions = program.actions
-    chosen = actions["flags"] & ActionFlag.CAPTURE == 0
+    chosen = (actions["flags"] & ActionFlag.CAPTURE) == 0
     if fault.ranks is not None:
         chosen &= np.isin(actions["rank"], fault.ranks)
     if fault.comm is not None:

@@ -71,10 +71,10 @@ def _alltoall_matches(program: Program, actions: Array, func: int) -> Array:
 def _grow_sends(setup: JobSetup, program: Program, fault: PlannedFault, match: Array) -> None:
     """Multiply the size at both ends of these matches, and ask the model for their new times."""
     tasks, matches = program.tasks, program.matches
-    every_rank = replace(fault, ranks=None)
-    task, member = tasks_of(program, actions_of_fault(setup, program, every_rank))
-    grows = np.isin(tasks["match"][task], match)
-    task, member = task[grows], member[grows]
+    on_all_ranks = replace(fault, ranks=None)
+    task, member = tasks_of(program, actions_of_fault(setup, program, on_all_ranks))
+    is_resized = np.isin(tasks["match"][task], match)
+    task, member = task[is_resized], member[is_resized]
     assign(tasks, "count", task, np.rint(tasks["count"][task] * fault.factor))
 
     is_send = tasks["func"][task] == SEND
@@ -93,7 +93,13 @@ def _grow_sends(setup: JobSetup, program: Program, fault: PlannedFault, match: A
     for channels in np.unique(asked_channels).tolist():
         rows = asked_channels == channels
         modelled = transfers.send_matches(
-            setup.machine, layout, sender[rows], receiver[rows], size[rows], True, channels
+            setup.machine,
+            layout,
+            sender[rows],
+            receiver[rows],
+            size[rows],
+            is_alltoall=True,
+            channels=channels,
         )
         for name, values in modelled.items():
             assign(matches, name, match[rows], values)

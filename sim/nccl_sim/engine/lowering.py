@@ -1,4 +1,9 @@
-"""Compiles the items of a workload's step into a program, with rows for every rank."""
+"""Compiles the items of a workload's step into a program, with rows for every rank.
+
+An *item* is one entry of the step, such as a call, some compute or a graph. In the program, an
+*action* is one kernel on one rank, a *task* is one NCCL call in it, and a *match* joins the tasks
+of a collective, or a send and its receive. A *member* is one rank of one communicator.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -100,15 +105,15 @@ def _make_tasks(
 def _lower_collective(setup: JobSetup, call: Call, members: Array) -> tuple[Columns, Columns]:
     """Return a collective's tasks, one for each member, and its match on each communicator."""
     comms, match = np.unique(setup.layout.comm[members], return_inverse=True)
-    only = call.algo, call.proto
+    forced = call.algo, call.proto
     matches = transfers.collective_matches(
-        setup.machine, setup.layout, call.op, comms, call.bytes, call.channels, only
+        setup.machine, setup.layout, call.op, comms, call.bytes, call.channels, forced
     )
     if matches is None:
         raise call.place.error(
-            f"{'/'.join(part.value for part in only if part)} cannot run this. Only AllReduce has "
-            "TREE, NVLS (within a node) and NVLS_TREE (across nodes). The last two need SIMPLE, "
-            "a machine with nvls, and three GPUs in a node.",
+            f"{'/'.join(part.value for part in forced if part)} cannot run this. Only AllReduce "
+            "has TREE, NVLS (within a node) and NVLS_TREE (across nodes). The last two need "
+            "SIMPLE, a machine with nvls, and three GPUs in a node.",
             "algo",
         )
     flags = TaskFlag.SYMMETRIC if call.is_symmetric else 0
@@ -124,7 +129,7 @@ def _members_and_peers(
         return np.repeat(members, size), np.tile(np.arange(size), len(members))
     if call.op is Op.SEND_RECV:
         return members, (rank + (call.shift if is_send else -call.shift)) % size
-    if is_send != (call.op is Op.SEND):
+    if is_send != (call.op is Op.SEND):  # A Send has no receives, and a Recv has no sends.
         return members[:0], rank[:0]
     peer = rank + call.shift if call.peer is None else np.full(len(rank), call.peer)
     exists = (peer >= 0) & (peer < size)
@@ -149,6 +154,7 @@ def _lower_p2p(
     tasks = _make_tasks(call, members, SEND, peer, np.arange(len(members)), flags)
     if len(members) == 0:
         return tasks, {}
+    # A communicator's members are consecutive, in the order of their ranks.
     receivers = members - layout.rank[members] + peer
     is_alltoall = call.op is Op.ALL_TO_ALL
     matches = transfers.send_matches(
@@ -254,7 +260,7 @@ class _ProgramBuilder:
                 self.add(inner, graph_flag)
 
     def _capture(self, items: tuple[Item, ...]) -> None:
-        """Give slots to a graph's tasks. In the step that captures, also add the calls that do."""
+        """Give slots to a graph's tasks. In the step that captures it, also add its calls."""
         for item in items:
             kernel = self._kernel_of(item) if item.calls else None
             for _ in range(item.repeat):
@@ -298,7 +304,7 @@ class _ProgramBuilder:
         """Give the nth receive between two members the match of the nth send between them."""
         layout, actions, tasks = self._setup.layout, program.actions, program.tasks
         member = np.repeat(actions["member"], actions["n_tasks"])
-        runs = np.repeat(actions["flags"] & ActionFlag.CAPTURE == 0, actions["n_tasks"])
+        runs = np.repeat((actions["flags"] & ActionFlag.CAPTURE) == 0, actions["n_tasks"])
         # A captured task does not run, so any valid match will do for it.
         tasks["match"][~runs] = tasks["match"][~runs].clip(0, self._matches.size - 1)
 

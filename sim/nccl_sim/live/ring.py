@@ -42,7 +42,7 @@ class RankOp:
     rank: int
     n_ranks: int
     n_bytes: int  # As in NCCL's `count`. For AllGather and ReduceScatter it is one rank's slice.
-    peer: int  # Or the root.
+    peer: int  # The peer of a send or a receive, or the root of a Broadcast or a Reduce.
 
     @property
     def input_bytes(self) -> int:
@@ -107,7 +107,7 @@ def _allgather_moves(chunks: list[_Span], rank: int) -> list[Move]:
 def _channel_moves(rank_op: RankOp, span: _Span) -> list[Move]:
     op, rank, n_ranks = rank_op.op, rank_op.rank, rank_op.n_ranks
     offset, n_bytes = span
-    # In a sliced collective, the channel has the same span of each rank's slice.
+    # In an AllGather or a ReduceScatter, the channel has the same span of each rank's slice.
     slices = [_Span(other * rank_op.n_bytes + offset, n_bytes) for other in range(n_ranks)]
     if op is Op.ALL_REDUCE:
         chunks = _split(span, n_ranks)
@@ -142,7 +142,8 @@ def moves_by_channel(rank_op: RankOp, n_channels: int) -> list[list[Move]]:
     """Return each channel's moves.
 
     Empty moves are added so that the first never receives and the last never sends. An operation
-    then begins and ends with a kernel, which writes its times to the counter rings.
+    then begins and ends with a kernel, which writes its times to the ring buffers from which they
+    are reported to the plugin.
     """
     by_channel = []
     for span in _split(_Span(0, rank_op.n_bytes), n_channels):
