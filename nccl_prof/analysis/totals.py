@@ -11,8 +11,9 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, first_known
 from nccl_prof.reader.tables import State, Suspicion, Timing
 
-# A host node adds about 4 µs, which matters beside an operation that is this short. The size
-# decides too, because a replay's time includes waiting, and NCCL spoils it after an eager call.
+# A replay is an operation that runs from a CUDA graph. Profiling adds a host node to the graph,
+# which takes about 4 µs. That matters for an operation that is this short or this small. The size
+# counts too, because a replay's time includes waiting, and is unreliable after an eager call.
 _SHORT_REPLAY_NS = 100_000
 _SHORT_REPLAY_BYTES = 1 << 20
 
@@ -26,11 +27,12 @@ class Untimed(IntEnum):
     NO_KERNEL_CHANNELS = 3
 
 
-def _least(times_ns: Array) -> int:
+def _earliest_ns(times_ns: Array) -> int:
+    """Return the earliest known time, or HIGHEST if none is known."""
     return int(times_ns.min(initial=groups.HIGHEST, where=times_ns != UNKNOWN))
 
 
-def _counted(values: Array) -> Counter[int]:
+def _value_counts(values: Array) -> Counter[int]:
     distinct, counts = np.unique(values, return_counts=True)
     return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
@@ -44,7 +46,7 @@ class Span:
 
     @classmethod
     def of(cls, window: Window) -> "Span":
-        first_ns = _least(first_known(window.ops.call_ns, window.ops.start_ns))
+        first_ns = _earliest_ns(first_known(window.ops.call_ns, window.ops.start_ns))
         return cls(first_ns, int(window.end_ns.max(initial=groups.LOWEST)))
 
     def joined(self, other: "Span") -> "Span":
@@ -59,7 +61,7 @@ class Span:
 
 @dataclass
 class Totals:
-    """Is both the accumulator and the summary of one window."""
+    """Holds the totals of one window, from `summarise`, or of all the windows given to `add`."""
 
     n_ops: int = 0
     n_channels: int = 0
@@ -79,16 +81,16 @@ class Totals:
         totals = Totals(
             n_ops=len(ops),
             n_channels=int(ops.n_channels.sum()),
-            first_call_ns=_least(ops.call_ns),
+            first_call_ns=_earliest_ns(ops.call_ns),
             last_call_ns=int(ops.call_ns.max(initial=groups.LOWEST)),
             span=Span.of(window),
             has_steps=bool(ops.step.max(initial=-1) >= 0),
             n_suspect_ops=int(np.count_nonzero(ops.timing == Timing.SUSPECT)),
-            n_aborted_by_worker=_counted(window.worker[ops.state == State.ABORTED]),
+            n_aborted_by_worker=_value_counts(window.worker[ops.state == State.ABORTED]),
         )
         if window.batch.raw_channels.suspicion.any():
             channels = window.batch.channels_of(np.arange(len(ops)))
-            totals.n_by_suspicion = _counted(
+            totals.n_by_suspicion = _value_counts(
                 channels.suspicion[channels.suspicion != Suspicion.NONE]
             )
             suspect_rows = channels.row[channels.timing == Timing.SUSPECT]
@@ -115,7 +117,7 @@ class Totals:
             [Untimed.COPY_ENGINE, Untimed.SEND_TO_SELF, Untimed.NO_KERNEL_CHANNELS],
             Untimed.NO_PROGRESS,
         )
-        totals.n_untimed = _counted(reasons)
+        totals.n_untimed = _value_counts(reasons)
         return totals
 
     def add(self, summary: "Totals") -> None:

@@ -1,4 +1,8 @@
-"""Keeps the kernels of a few consecutive steps, for the analyses that need every kernel."""
+"""Keeps the kernels of a few consecutive steps, for the analyses that need every kernel.
+
+The kernels are NCCL's. A kernel's *gap* is the time before it in which its rank ran none of them.
+Its *slot* is its place in a step. Its *peers* are the other ranks' kernels in that step and slot.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,18 +15,23 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array, Table
 from nccl_prof.reader.tables import Runs
 
-# An excerpt has this many kernels and this many steps, unless that takes more than the limit.
+# An excerpt has at least this many kernels and steps, but it ends once it has _MAX_KERNELS.
 _MIN_KERNELS, _MIN_STEPS = 100_000, 4
 _MAX_KERNELS = 800_000
 # A kernel that starts this soon after the previous one's end was queued behind it.
 QUEUED_NS = 20_000
-# A shorter gap holds no compute worth the name.
+# A shorter gap is too short to count as compute.
 MIN_GAP_NS = 100_000
-# Compute overlaps a collective if the time from start to start varies less than this, against the
-# gap. The test holds only while the longest gap varies by less than the second share of itself.
-_MAX_SPREAD_RATIO, _MAX_GAP_SPREAD = 0.85, 0.028
+# Compute overlaps a collective if the time from start to start varies by less than this share of
+# the gap's variation.
+_MAX_SPREAD_RATIO = 0.85
+# That test holds only while the step's longest gap varies by at most this share of its length.
+_MAX_GAP_SPREAD = 0.028
+# Compute also overlaps if the gap is shorter than QUEUED_NS in this share of a slot's kernels.
 _MIN_VANISHED_SHARE = 0.05
+# Neither test is made for a slot with fewer kernels than this.
 _MIN_OVERLAP_SAMPLES = 16
+# A duration on the GPU's clock may be wrong by one part in this many.
 _CLOCK_ERROR_DIVISOR = 1000
 
 
@@ -61,6 +70,7 @@ class Excerpt:
     def slot(self) -> Array:
         """Number the places in a step. Steps with other kinds of kernel have other places."""
         kernels, cell = self.kernels, self.cell
+        # `content` is a hash of a kernel's work, so `done` identifies the step's work before it.
         done = kernels.content.cumsum() - kernels.content
         done -= done[groups.run_starts(cell)][cell]
         content = groups.factorize(groups.group_sum(kernels.content, cell))[cell]
@@ -90,9 +100,10 @@ class Excerpt:
         is_first = groups.begins_run(kernels.worker)
         mean_gap_ns = groups.group_sum(self.gaps.own_ns, self._series) // np.bincount(self._series)
         has_gap = groups.group_max(mean_gap_ns[self._series], self.slot) >= 2 * QUEUED_NS
-        opener = np.roll(np.maximum.accumulate(rows * (has_gap[self.slot] | is_first)), 1)
+        run_start = np.roll(np.maximum.accumulate(rows * (has_gap[self.slot] | is_first)), 1)
+        # Without the gaps, the difference between two starts is the time that NCCL was busy.
         so_far_ns = kernels.start_ns - self.gaps.own_ns.cumsum()
-        busy_ns: Array = (so_far_ns - so_far_ns[opener]).clip(0)
+        busy_ns: Array = (so_far_ns - so_far_ns[run_start]).clip(0)
         busy_ns[groups.run_starts(self.cell)] = 0
         return busy_ns
 
@@ -112,8 +123,10 @@ class Excerpt:
 
         Such compute goes on however long the collective takes. So the time from start to start
         varies less among peers than the gap does, and otherwise it varies more. Ranks with uneven
-        work look the same, so that shows nothing where the step's longest gap varies much. A gap
-        that sometimes vanishes does, since only a collective that runs beside it can hide compute.
+        work look the same, so this test is not used where the step's longest gap varies much.
+
+        A gap that sometimes vanishes is always a sign of overlap, since only a collective that runs
+        beside the compute can hide it.
         """
         slot, gap_ns, usual_ns = self.slot, self.gaps.own_ns, self.usual_gap_ns
         peers = groups.factorize(self.step, slot)
@@ -150,18 +163,18 @@ class ExcerptKeeper:
 
     @staticmethod
     def _n_steps(parts: list[Part]) -> float:
-        """Return how many steps the parts span, on average over the workers at their edges."""
+        """Return the workers' mean last step in these parts, less their mean first step."""
         first, last = parts[0], parts[-1]
         began = first.step[groups.run_starts(first.kernels.worker)].mean()
-        return float(last.step[groups.run_starts(last.kernels.worker) - 1].mean() - began)
+        return float(last.step[groups.run_ends(last.kernels.worker)].mean() - began)
 
     @classmethod
     def _ns_per_kernel(cls, parts: list[Part]) -> float:
         """Return the pace of the job. Start-up and the first step do not count."""
-        settled = [part.kernels.end_ns[part.step > 0] for part in parts]
-        if not (settled := [end_ns for end_ns in settled if len(end_ns)]):
+        ends_ns = [part.kernels.end_ns[part.step > 0] for part in parts]
+        if not (ends_ns := [end_ns for end_ns in ends_ns if len(end_ns)]):
             return 0
-        return float(settled[-1].max() - settled[0].min()) / sum(map(len, settled))
+        return float(ends_ns[-1].max() - ends_ns[0].min()) / sum(map(len, ends_ns))
 
     def add(self, part: Part) -> None:
         self._open.append(part)

@@ -1,4 +1,8 @@
-"""Holds what the findings about lost time are written from, and says when a fault began."""
+"""Holds what the findings about lost time are written from, and says when a fault began.
+
+The *judged* steps are those in which the ranks were compared. They leave out the warm-up, and in a
+long job they are only a sample. `rows` are indexes into the judged steps.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -16,6 +20,8 @@ from nccl_prof.reader.columns import Array
 _STEPS_AROUND_ONSET = 50
 # A fault that is missing from at most this many of the last steps has not ended.
 _MAX_STEPS_MISSED = 2
+# An intermittent fault can date from the start only if it shows in the first quarter of the steps.
+_EARLY_STEPS_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,8 @@ class Case:
         """Return when a fault began, given the judged steps that show it."""
         times, judged = self.account.all_times, self.compared.times.step
         # A fault that comes now and then need not show in the very first step.
-        if len(rows) > 1 and rows[0] < np.diff(rows).max() and rows[0] < len(judged) // 4 + 1:
+        is_early = rows[0] <= len(judged) // _EARLY_STEPS_DIVISOR
+        if len(rows) > 1 and rows[0] < np.diff(rows).max() and is_early:
             return Onset(int(times.number[0]), int(times.start_ns[0]), True)
         row = min(int(np.searchsorted(times.step, judged[rows[0]])), len(times) - 1)
         earliest = int(np.searchsorted(times.step, judged[max(rows[0] - 1, 0)], "right"))
@@ -45,7 +52,9 @@ class Case:
             before_ns = np.median(times.duration_ns[:earliest][-_STEPS_AROUND_ONSET:])
             after_ns = np.median(times.duration_ns[row:][:_STEPS_AROUND_ONSET])
             is_longer = times.duration_ns[earliest:row] > (before_ns + after_ns) / 2
-            row = earliest + int(np.append(0, (2 * is_longer - 1).cumsum()).argmin())
+            # Cut where the fewest long steps lie before the cut, and the fewest short ones after.
+            long_minus_short = np.append(0, np.where(is_longer, 1, -1).cumsum())
+            row = earliest + int(long_minus_short.argmin())
         return Onset(int(times.number[row]), int(times.start_ns[row]), False)
 
     def when(self, onset: Onset, rows: Array, is_lasting: bool) -> str:
@@ -62,9 +71,8 @@ class Case:
             return f"since {start}"
         end_ns = int(times.start_ns[rows[-1]] + times.duration_ns[rows[-1]])
         end = format_wall_clock(self.facts.unix_ns(end_ns))
-        return f"from {start} to {end}" + (
-            f" (step {times.number[rows[-1]]:,})" if has_steps else ""
-        )
+        end += f" (step {times.number[rows[-1]]:,})" if has_steps else ""
+        return f"from {start} to {end}"
 
     def with_cost(self, finding: Finding, cost_ns: int, onset: Onset) -> Finding:
         """Add the cost and the onset. A fault from the start slows the warm-up too."""

@@ -1,4 +1,8 @@
-"""Works out what each suspect costs the job, and keeps those that matter."""
+"""Works out what each suspect costs the job, and keeps those that matter.
+
+A *suspect* is a possible cause of lost time, with its delays in each step. A *replay* computes how
+much sooner the job would end without those delays. A suspect that costs enough is a *fault*.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +12,7 @@ from nccl_prof.diagnosis.slowdown.peers import Comparison
 from nccl_prof.diagnosis.slowdown.replay import Replay
 from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, cause_of, uneven_work
 
-# A fault is reported from this share of the steps' time.
+# A fault is reported if it costs at least this share of the steps' time.
 MIN_COST_SHARE = 0.01
 # Healthy jobs lose 1 to 2% to jitter that moves from rank to rank, so an imbalance must cost more.
 MIN_IMBALANCE_SHARE = 0.03
@@ -26,11 +30,13 @@ _MIN_REPLAYED_SHARE = 0.005
 
 @dataclass(frozen=True)
 class Costed:
+    """Holds a suspect and the time that it costs the job."""
+
     suspect: Suspect
     # This share of its delays makes the job longer. It is under 1 where slack hides some of them.
     exposed_share: float
     cost_ns: int
-    is_masked: bool = False  # It would matter, but for another fault.
+    is_masked: bool = False  # It would cost enough if another fault did not hide its delays.
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ def _is_host_jitter(costed: Costed, compared: Comparison, replay: Replay) -> boo
 
 
 def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
+    """Return what a suspect would cost if slack hid none of its delays."""
     return Costed(suspect, 1, compared.sum_ns(suspect.worst_ns))
 
 
@@ -68,7 +75,8 @@ def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
     if not replay.is_whole:
         shares = [replay.real_share(each.suspect) for each in costed]
         return [
-            Costed(c.suspect, s, round(s * c.cost_ns)) for c, s in zip(costed, shares, strict=True)
+            Costed(each.suspect, share, round(share * each.cost_ns))
+            for each, share in zip(costed, shares, strict=True)
         ]
     cuts_ns = [replay.cuts_ns(each.suspect) for each in costed]
     all_cuts_ns, corrected = np.sum(cuts_ns, axis=0), []
@@ -86,7 +94,7 @@ def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
 
 
 def _as_one_imbalance(costed: list[Costed]) -> list[Costed]:
-    """Join pauses and uneven work, under the name of the costlier."""
+    """Merge the pauses into the uneven work if that costs more. The merged cost is left at 0."""
     moving = [c for c in costed if c.suspect.pattern in (Pattern.PAUSES, Pattern.UNEVEN_WORK)]
     if len(moving) < 2:
         return costed
@@ -116,10 +124,13 @@ def weigh(
     costed.sort(key=lambda each: -each.cost_ns)
     if costed[0].cost_ns >= _MIN_REPLAYED_SHARE * compared.total_ns:
         costed = _replayed(costed[:_MAX_REPLAYED], replay) + costed[_MAX_REPLAYED:]
-    faults, rest = list[Costed](), list[Costed]()
+    faults: list[Costed] = []
+    rest: list[Costed] = []
     for each in costed:
-        is_fault = _matters(each, compared) and not _is_host_jitter(each, compared, replay)
-        (faults if is_fault else rest).append(each)
+        if _matters(each, compared) and not _is_host_jitter(each, compared, replay):
+            faults.append(each)
+        else:
+            rest.append(each)
     if faults and rest and len(faults) <= _MAX_REPLAYED:
         # Ordinary jitter would still be there without the faults, and hides a part of their delays.
         faults = _replayed([_whole_cost(each.suspect, compared) for each in faults], replay)

@@ -2,6 +2,11 @@
 
 The graph has the start and the end of each kernel. A kernel starts a gap after the one before it,
 and ends one transfer after the last rank has arrived. So a delay that slack hides costs nothing.
+These starts and ends are the *events*: kernel k starts at event 2k, and ends at event 2k + 1.
+
+An *excerpt* has all the kernels of some consecutive steps, and a *cell* is one rank's part in one
+step. A rank's *peers* made the same calls in that step, and its *excess* is how much longer it took
+than the fast ones among them. A *suspect* is a possible cause of lost time.
 """
 
 from dataclasses import dataclass
@@ -21,6 +26,7 @@ from nccl_prof.reader.columns import Array, Table
 
 # A gap of less than this share of the time from start to start may be only noise.
 _MIN_VISIBLE_SHARE = 0.05
+# Other steps tell how long some hidden compute takes if it is visible at least this many times.
 _MIN_VISIBLE_SAMPLES = 3
 # Each round of corrections to the order of events reaches one kernel further.
 _MAX_CORRECTIONS = 20
@@ -32,12 +38,12 @@ class _Links(Table):
 
     kernel: Array
     collective: Array
-    may_wait: Array
-    must_wait: Array
+    may_wait: Array  # It is not a buffered send, so a late rank may delay it.
+    must_wait: Array  # It cannot end before every rank of the collective has started.
 
 
 class Replay:
-    """Its arrays have a value for each kernel of the account's excerpt."""
+    """Computes what removing delays would save. Its arrays have a value for each kernel."""
 
     def __init__(self, account: Account, compared: Comparison, is_complete: bool = True) -> None:
         # A graph that lacks ranks or operations cannot tell who waits for whom.
@@ -54,6 +60,7 @@ class Replay:
 
     @cached_property
     def _work(self) -> Array:
+        """Number the kernels so that those of one pipeline stage and place in a step are equal."""
         return groups.factorize(self._account.stage[self._kernels.worker], self.excerpt.slot)
 
     @cached_property
@@ -103,13 +110,19 @@ class Replay:
         whole_ns = np.where(excerpt.follows_overlap, period_ns, self._gap_ns).clip(1)
         per_mille = 1000 * (least_ns - self.host_excess_ns) // whole_ns
         # A late call says nothing about the GPU's speed.
-        tells = is_visible & (self.host_excess_ns < MIN_DELAY_NS)
-        tells |= is_visible & (2 * self.host_excess_ns < least_ns)
-        share = groups.lower_median(per_mille[tells], cell[tells], groups.n_groups(cell))
-        shows = is_visible & self._compared.is_fast[self._kernels.worker] & (excerpt.step > 0)
-        shown_ns = groups.lower_median(period_ns[shows], work[shows], n_works)[work]
-        is_shown = groups.group_count(work[shows], n_works)[work] >= _MIN_VISIBLE_SAMPLES
-        return np.where(is_shown, period_ns - shown_ns, share[cell] * period_ns // 1000)
+        shows_gpu_speed = is_visible & (self.host_excess_ns < MIN_DELAY_NS)
+        shows_gpu_speed |= is_visible & (2 * self.host_excess_ns < least_ns)
+        cell_per_mille = groups.lower_median(
+            per_mille[shows_gpu_speed], cell[shows_gpu_speed], groups.n_groups(cell)
+        )
+        is_sample = is_visible & self._compared.is_fast[self._kernels.worker] & (excerpt.step > 0)
+        sampled_period_ns = groups.lower_median(period_ns[is_sample], work[is_sample], n_works)[
+            work
+        ]
+        has_samples = groups.group_count(work[is_sample], n_works)[work] >= _MIN_VISIBLE_SAMPLES
+        return np.where(
+            has_samples, period_ns - sampled_period_ns, cell_per_mille[cell] * period_ns // 1000
+        )
 
     @property
     def excess_ns(self) -> Array:
@@ -141,17 +154,22 @@ class Replay:
         judged = self._compared.times.step
         row = np.searchsorted(judged, step).clip(max=len(judged) - 1)
         column = np.searchsorted(suspect.workers, worker).clip(max=len(suspect.workers) - 1)
-        is_its = (suspect.workers[column] == worker) & (step >= judged[0]) & (step <= judged[-1])
-        delay_ns = suspect.delay_ns[row, column] * is_its
+        is_in_suspect = (
+            (suspect.workers[column] == worker) & (step >= judged[0]) & (step <= judged[-1])
+        )
+        delay_ns = suspect.delay_ns[row, column] * is_in_suspect
         if suspect.pattern == Pattern.SLOW_STAGE:
             return delay_ns != 0, delay_ns
         if suspect.is_lasting:
             return delay_ns != 0, self._cell_excess_ns
-        # A step that the ledger did not keep is delayed if it looks like those that it did.
-        is_like = self._cell_excess_ns >= suspect.delay_ns[suspect.delay_ns > 0].min(initial=2**62)
-        for other in suspect.after if (judged[row] != step).any() else ():
-            is_like &= ~self._in_excerpt(other)[0]
-        is_delayed = np.where(judged[row] == step, delay_ns != 0, is_like & is_its)
+        # Of a long job, only a sample of the steps was judged. Any other step counts as delayed if
+        # its excess reaches the suspect's smallest delay, and no earlier suspect explains it.
+        min_delay_ns = suspect.delay_ns[suspect.delay_ns > 0].min(initial=groups.HIGHEST)
+        is_as_slow = self._cell_excess_ns >= min_delay_ns
+        if (judged[row] != step).any():
+            for other in suspect.after:
+                is_as_slow &= ~self._in_excerpt(other)[0]
+        is_delayed = np.where(judged[row] == step, delay_ns != 0, is_as_slow & is_in_suspect)
         return is_delayed, self._cell_excess_ns
 
     def cuts_ns(self, suspect: Suspect) -> Array:
@@ -202,6 +220,7 @@ class Replay:
         """Return the event that each kernel's start follows, and all events in their order."""
         kernels, rows = self._kernels, np.arange(len(self._kernels))
         ends_last = kernels.end_ns == groups.running_max(kernels.end_ns, kernels.worker)
+        # A start usually follows the latest end among its rank's earlier kernels.
         cause = 2 * np.roll(np.maximum.accumulate(rows * ends_last), 1) + 1
         # A kernel that runs beside an earlier one follows the latest event of the one before it.
         is_after_end = kernels.start_ns >= np.roll(kernels.end_ns, 1)
@@ -214,7 +233,8 @@ class Replay:
 
         Clocks have errors, so a receive may seem to end before its send starts.
         """
-        kernels, (kernel, collective, _, must_wait) = self._kernels, vars(self._links).values()
+        kernels, links = self._kernels, self._links
+        kernel, collective, must_wait = links.kernel, links.collective, links.must_wait
         times_ns = np.stack([kernels.start_ns, kernels.end_ns], axis=1).ravel()
         for _ in range(_MAX_CORRECTIONS):
             start_ns = np.maximum(

@@ -1,6 +1,9 @@
 """Finds the channel times that NCCL took from another operation.
 
-A *shift* makes a channel report earlier work, from some operation on and for good. An *overrun*
+A *work* is what one channel does for one operation. The GPU writes each work's times to a ring
+buffer, and a thread of NCCL's, the *poller*, reads them from there.
+
+A *shift* makes a channel report earlier work, permanently from some operation on. An *overrun*
 makes it report later work, while the poller is more than a ring behind. docs/timing.md gives each
 rule with its reason.
 """
@@ -15,13 +18,14 @@ from nccl_prof.reader.tables import Suspicion
 
 # NCCL keeps the times of this many works on each channel, and then overwrites the oldest.
 RING_SLOTS = 64
-# The clock fit errs late, so this covers only the timer's steps, a microsecond on older GPUs.
+# A start this long before its call proves a shift. The conversion to host time can only make a
+# start too late, so this need cover only the timer's resolution, a microsecond on older GPUs.
 CALL_MARGIN_NS = 5_000
 # With no API event the first sign of an operation follows its launch, usually by microseconds.
 ENQUEUE_MARGIN_NS = 100_000
 # Works that the kernel runs as one batch are stamped within this of each other.
 BATCH_NS = 2_000
-# Weak signs count only if this many show them, and nearly all from there on.
+# A weak sign of a shift counts only if this many reports show it, and this share of the later ones.
 MIN_WEAK_SIGNS = 3
 MIN_WEAK_SHARE = 0.9
 
@@ -79,9 +83,10 @@ def find_suspects(reports: Reports) -> Array:
     order = order[~reports.invalid[order]]
     rows_by_channel = np.split(order, run_starts(reports.channel[order])[1:]) if len(order) else []
     before_call = reports.start < reports.not_before[reports.op] - CALL_MARGIN_NS
-    for rows in [] if reports.polled else rows_by_channel:
-        rows = rows[~before_call[rows]]
-        verdict[rows[_overrun(reports, rows)]] = Suspicion.OVERRUN
+    if not reports.polled:
+        for rows in rows_by_channel:
+            rows = rows[~before_call[rows]]
+            verdict[rows[_overrun(reports, rows)]] = Suspicion.OVERRUN
     signs = _find_signs(reports, rows_by_channel, verdict == Suspicion.NONE, before_call)
     for rows in rows_by_channel:
         verdict[rows[_shift_onset(reports, signs, rows) :]] = Suspicion.SHIFT
@@ -129,13 +134,13 @@ def _extend_to_jumps(wrong: Array, start: Array) -> None:
     period = float(np.median(usual))
     jumps = np.flatnonzero(steps >= period * RING_SLOTS / 2) + 1
     edges = np.flatnonzero(np.diff(wrong, prepend=False, append=False)).reshape(-1, 2)
-    for first, after in edges:
-        hidden_ns = (after - first) * period / 2
+    for first, after in edges:  # Each run of wrong reports.
+        unexplained_ns = (after - first) * period / 2
         for jump in jumps[: np.searchsorted(jumps, after)][::-1]:
-            hidden_ns -= steps[jump - 1]
+            unexplained_ns -= steps[jump - 1]
             wrong[jump:first] = True
             # The first wrong report may have its own start, and only a later work's end.
-            if hidden_ns <= 0 and jump <= first + 1:
+            if unexplained_ns <= 0 and jump <= first + 1:
                 break
 
 
@@ -151,10 +156,10 @@ def _find_signs(
     is_first = np.zeros(len(op), bool)
     for rows in rows_by_channel:
         is_first[rows[run_starts(kernel[rows])]] = True
-    rank_in_kernel = np.arange(len(reports.kernel)) - np.searchsorted(
+    recorded_position = np.arange(len(reports.kernel)) - np.searchsorted(
         reports.kernel, reports.kernel
     )
-    is_first &= usable & (reports.number - reports.kernel == rank_in_kernel)[op]
+    is_first &= usable & (reports.number - reports.kernel == recorded_position)[op]
     comparable = is_first & np.repeat(np.add.reduceat(is_first, by_kernel) > 1, sizes)
     last_start = np.maximum.reduceat(np.where(is_first, start, UNKNOWN), by_kernel)
     finished = usable & (end != UNKNOWN)
@@ -208,12 +213,14 @@ def _shift_onset(reports: Reports, signs: _Signs, rows: Array) -> int:
     since = int(agreed[-1]) if len(agreed) else 0
     onset = since + int(np.append(early[since:found], True).argmax())
     triggers = reports.triggers
-    triggers = triggers[
-        (triggers >= 2 * kernel[since] * len(agreed[:1])) & (triggers < 2 * kernel[found])
-    ]
+    earliest_place = 2 * kernel[since] if len(agreed) else 0
+    triggers = triggers[(triggers >= earliest_place) & (triggers < 2 * kernel[found])]
     if len(triggers) == 0:
         return onset
-    own, after = (int(np.searchsorted(2 * kernel, triggers[0], side)) for side in ("left", "right"))
+    # The reports of the trigger's own kernel are those from `own` up to `after`.
+    places = 2 * kernel
+    own = int(np.searchsorted(places, triggers[0], "left"))
+    after = int(np.searchsorted(places, triggers[0], "right"))
     # The trigger's own kernel is shifted too, which does no harm if it ran as one batch.
     one_batch = np.ptp(reports.start[rows[own : after + 1]]) <= BATCH_NS
     return min(onset, after if one_batch else own)

@@ -1,4 +1,8 @@
-"""Plays one tape into a plugin and measures it. This runs in a child, which the plugin may kill."""
+"""Plays one tape into a plugin and measures it. This runs in a child, which the plugin may kill.
+
+A *tape* is a list of NCCL's calls to a profiler plugin. It has an *opening* that makes the
+communicators, a *body* of operations that can be repeated, and a *closing*.
+"""
 
 import os
 import time
@@ -76,7 +80,7 @@ def _private_bytes() -> int:
 
 
 def _count_ops(calls: list[Call]) -> int:
-    """Count operations by their commonest sign, as a plugin may ask for only some events."""
+    """Count operations by their most frequent event, as a plugin may ask for only some events."""
     starts = Counter(call["type"] for call in calls if call["call"] == "start")
     n_tasks = starts["Coll"] + starts["P2p"] + starts["CeColl"]
     n_api_calls = starts["CollApi"] + starts["P2pApi"]

@@ -1,4 +1,8 @@
-"""Defines the base class of all devices, which checks, queues and runs its part of a task."""
+"""Defines the base class of all devices, which checks, queues and runs its part of a task.
+
+A *task* is one run of a kernel, which may be split among devices. The other terms are OpenCL's: an
+*item* is a CUDA thread, a *group* is a block, and the *local size* is the shape of a group.
+"""
 
 import math
 from abc import ABC, abstractmethod

@@ -35,20 +35,20 @@ class ActionFlag(IntFlag):
     GROUPED = 1
     CAPTURE = 2
     REPLAY = 4
-    LOSES_RECORDS = 8
-    HOLDS_POLLER = 16
+    LOSES_RECORDS = 8  # The plugin finds its buffer full during this action.
+    HOLDS_POLLER = 16  # NCCL does not read the channels' times while this action runs.
 
 
 class TaskFlag(IntFlag):
     """The bits of a task's `flags`, as in Task::Flag."""
 
-    SAME_STAGE = 1
-    SAME_WORK = 2
-    EAGER = 4
-    STALLS = 8
-    UNCOUNTED = 16
+    SAME_STAGE = 1  # It runs at the same time as the previous task.
+    SAME_WORK = 2  # It shares its times with the previous task, on the channels that both use.
+    EAGER = 4  # It is a send that fits the buffers, and does not wait for its receive.
+    STALLS = 8  # It starts, and never ends.
+    UNCOUNTED = 16  # The GPU counts it and the host does not, so later times are misattributed.
     TO_SELF = 32
-    SYMMETRIC = 64
+    SYMMETRIC = 64  # Its buffers are registered as symmetric memory.
 
 
 ACTION_DEFAULTS = {
