@@ -12,11 +12,16 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.tables import State
 
+# A series is the totals of one function on one family of communicators (see `family_of`). Any
+# beyond this many are counted together, as OTHER.
 MAX_SERIES = 64
 OTHER = "other"
 # The upper bounds of a histogram's buckets: 10 µs to 100 s.
 BOUNDS_NS = [factor * 10**power for power in range(4, 11) for factor in (1, 2, 5)] + [10**11]
-_MADE_UP = re.compile(r"r\d[\d,./~a-f-]*")
+# A communicator with no name gets one from its ranks, such as "r0-7".
+_GENERATED_NAME = re.compile(r"r\d[\d,./~a-f-]*")
+# Communicators that share a name are told apart by a suffix, such as ":r0-7" or "#2".
+_NAME_SUFFIX = re.compile(r"(:(world|r\d[\d,./~a-f-]*))?(#\d+)?$")
 
 
 @dataclass
@@ -33,8 +38,9 @@ class Histogram:
 class Series:
     n_ops: int = 0
     n_bytes: int = 0
-    waiting_ns: int = 0
+    waiting_ns: int = 0  # The time from each operation's start until the last rank started.
     latency: Histogram = field(default_factory=Histogram)
+    # How long after the first rank of its collective each operation started.
     lateness: Histogram = field(default_factory=Histogram)
 
 
@@ -43,8 +49,8 @@ def family_of(name: str, n_ranks: int) -> str:
 
     Communicators that share a name are counted together, and so are unnamed ones of one size.
     """
-    family = re.sub(r"(:(world|r\d[\d,./~a-f-]*))?(#\d+)?$", "", name)
-    return f"{n_ranks}-rank" if _MADE_UP.fullmatch(family) else family
+    family = _NAME_SUFFIX.sub("", name)
+    return f"{n_ranks}-rank" if _GENERATED_NAME.fullmatch(family) else family
 
 
 def _histograms(times_ns: Array, group: Array, n_groups: int) -> list[Histogram]:

@@ -21,15 +21,15 @@ class Cells(Table):
     n_kernels: Array
     content: Array  # This is equal in cells that have the same kinds of kernel.
     bytes: Array
-    own_ns: Array
-    uncalled_ns: Array
-    waiting_ns: Array
-    transfer_ns: Array
+    own_ns: Array  # The time in which none of the rank's NCCL kernels ran.
+    uncalled_ns: Array  # The part of `own_ns` before the host had made the next call.
+    waiting_ns: Array  # The time in kernels before the last rank had started.
+    transfer_ns: Array  # The rest of the time in kernels.
     end_ns: Array
     first_call_ns: Array
     last_call_ns: Array
     first_start_ns: Array  # This is where the cell begins: the end of the step before it.
-    label: Array
+    label: Array  # The step number that the job itself gave, or UNKNOWN.
 
     @classmethod
     def zeros(cls, n_steps: int, n_workers: int) -> "Cells":
@@ -138,9 +138,11 @@ class OpenSteps:
             worker=kernels.worker,
             step=step,
         )
-        if len(new := new.take((step >= self.first_step) & ~kernels.has(Flag.LEFT_OUT))) == 0:
+        new = new.take((step >= self.first_step) & ~kernels.has(Flag.LEFT_OUT))
+        if len(new) == 0:
             return
-        parts = [self._rows, new := new.merged()]
+        new = new.merged()
+        parts = [self._rows, new]
         if len(self) == 0:
             self.first_step = int(new.step.min())
         self._end_step = max(self._end_step, int(new.step.max()) + 1)

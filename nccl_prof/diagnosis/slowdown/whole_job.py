@@ -17,20 +17,26 @@ from nccl_prof.reader.columns import Array
 
 # A healthy job's step time drifts by 1 to 2%, as its GPUs warm up.
 _MIN_CHANGE = 0.04
+# A change needs at least this many usual steps before it.
 _MIN_STEPS_BEFORE = 3
 # The first tenth of the steps gives a first idea of the usual time.
 _BASELINE_DIVISOR = 10
-# Compute and transfer together must explain this share of the change. Bubbles and waiting that
-# grow with them explain the rest.
+# Either compute or transfer must explain this share of the change. Pipeline bubbles and waiting
+# that grow with them explain the rest.
 _MIN_EXPLAINED_SHARE = 0.2
+# A job that moves on to larger batches is not at fault. It is taken to have done so if its data
+# grew, in proportion, by more than this share of the growth of its steps' time.
+_DATA_GROWTH_SHARE = 0.25
+# The median's standard error is a quarter more than the mean's.
+_MEDIAN_ERROR_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
 class Change:
     """Describes a stretch of steps that took longer on all ranks."""
 
-    rows: Array
-    before_ns: int
+    rows: Array  # Its steps, as rows of the comparison's tables.
+    before_ns: int  # The median time of the steps outside the stretch.
     after_ns: int
     compute_change_ns: int
     transfer_change_ns: int
@@ -47,7 +53,8 @@ class JobHistory:
     unexplained_ns: int  # This is lost in single steps that were long on all ranks.
 
 
-def _shift(values: Array, is_inside: Array) -> float:
+def _median_change(values: Array, is_inside: Array) -> float:
+    """Return how much higher the median is inside a stretch than outside it."""
     return float(np.median(values[is_inside]) - np.median(values[~is_inside]))
 
 
@@ -62,9 +69,10 @@ def _find_change(
     if not stretch.is_real[0] or stretch.first[0] < _MIN_STEPS_BEFORE:
         return None
     is_inside = stretch.mask(len(rows))[:, 0]
-    before_ns, change_ns = np.median(time_ns[~is_inside]), _shift(time_ns, is_inside)
-    # The median's standard error is a quarter more than the mean's.
-    error_ns = 1.25 * noise_ns * np.sqrt(1 / is_inside.sum() + 1 / (~is_inside).sum())
+    before_ns, change_ns = np.median(time_ns[~is_inside]), _median_change(time_ns, is_inside)
+    error_ns = (
+        _MEDIAN_ERROR_FACTOR * noise_ns * np.sqrt(1 / is_inside.sum() + 1 / (~is_inside).sum())
+    )
     if change_ns <= max(least_ns, significance_needed(len(rows)) * error_ns):
         return None
     cells = compared.cells
@@ -72,15 +80,23 @@ def _find_change(
         cells.median(values)[rows]
         for values in (compared.reference_ns, cells.transfer_ns, cells.bytes)
     )
-    parts_ns = _shift(compute_ns, is_inside), _shift(transfer_ns, is_inside)
-    # A job that moves on to larger batches is not at fault.
-    has_grown = _shift(n_bytes, is_inside) > np.median(n_bytes) * change_ns / before_ns / 4
-    is_longer = _shift(compared.times.duration_ns[rows], is_inside) > least_ns
-    if has_grown or not is_longer or max(parts_ns) < _MIN_EXPLAINED_SHARE * change_ns:
+    compute_change_ns = _median_change(compute_ns, is_inside)
+    transfer_change_ns = _median_change(transfer_ns, is_inside)
+    explained_ns = max(compute_change_ns, transfer_change_ns)
+    proportional_bytes = np.median(n_bytes) * change_ns / before_ns
+    has_grown = _median_change(n_bytes, is_inside) > _DATA_GROWTH_SHARE * proportional_bytes
+    is_longer = _median_change(compared.times.duration_ns[rows], is_inside) > least_ns
+    if has_grown or not is_longer or explained_ns < _MIN_EXPLAINED_SHARE * change_ns:
         return None
     cost_ns = compared.weight[rows][is_inside] @ (time_ns[is_inside] - before_ns)
-    times_ns = (before_ns, before_ns + change_ns, *parts_ns, cost_ns)
-    return Change(rows[is_inside], *map(round, times_ns))
+    return Change(
+        rows=rows[is_inside],
+        before_ns=round(before_ns),
+        after_ns=round(before_ns + change_ns),
+        compute_change_ns=round(compute_change_ns),
+        transfer_change_ns=round(transfer_change_ns),
+        cost_ns=round(cost_ns),
+    )
 
 
 def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
@@ -94,6 +110,7 @@ def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
     if len(rows) <= _MIN_STEPS_BEFORE:
         return JobHistory(None, 0)
     time_ns = time_ns[rows]
+    # Differences between neighbours ignore a lasting change, and have twice the variance.
     noise_ns = float(noise_of(np.diff(time_ns))) / np.sqrt(2)
     change = _find_change(compared, rows, time_ns, noise_ns)
     is_usual = ~np.isin(rows, [] if change is None else change.rows)

@@ -1,6 +1,7 @@
 """Defines the columns in which the decoders show the records that they hold.
 
-csrc/reader/worker_records.h fills them, and has more on each column.
+csrc/reader/worker_records.h fills them, and has more on each column. A *member* is one rank of one
+communicator.
 """
 
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class ChannelRecords(Table):
 
 @dataclass(frozen=True)
 class MemberRecords(Table):
+    """Has a row for each member."""
+
     member: Array
     rank: Array
     n_ops: Array
@@ -56,7 +59,7 @@ class MemberRecords(Table):
     has_kernel_channels: Array  # The plugin asked NCCL for them.
     reports_channels: Array  # NCCL has reported some.
     uses_gpu_clock: Array
-    is_placed: Array  # Its times can be converted to host time.
+    is_placed: Array  # Its channels' times can be converted to host time.
     is_steady: Array  # That conversion is good enough to compare them with its calls.
 
 

@@ -14,11 +14,11 @@ from nccl_sim.engine.scenario import Scenario
 
 # How long a hung job is left before it is killed.
 _KILL_AFTER_NS = 60 * 10**9
-_SET_UP_NS = 1_000_000
-_TEAR_DOWN_NS = 100_000
+_SET_UP_NS = 1_000_000  # Communicators are made this long before the first step.
+_TEAR_DOWN_NS = 100_000  # A rank destroys them this long after its last work.
 _DAY_NS = 86_400 * 10**9
 _FIRST_PID = 1000
-_NO_RELEASE = -1
+_NO_RELEASE = -1  # The NCCL version of a scenario that imitates no particular release.
 # A seeded run always starts at the start of 2026, so that its trace is the same each time.
 _SEEDED_START_UNIX_NS = 1_767_225_600 * 10**9
 # This keeps the clocks' random numbers apart from the faults', which are seeded by their indexes.
@@ -47,7 +47,7 @@ class JobResult:
     n_steps: int  # The steps that every rank finished.
     n_ops: int
     n_channels: int
-    n_overruns: int
+    n_overruns: int  # Times that were overwritten in NCCL's ring of timestamps before being read.
     duration_ns: int  # From the first call to the last end.
     hung_ranks: list[int]
     hung_in_destroy: list[int]  # Those of the hung ranks that finished all their operations.
@@ -86,7 +86,8 @@ class _Job:
         self._identity = identity
         self._nccl_version = scenario.release.version if scenario.release else _NO_RELEASE
         self._processes: dict[int, int] = {}  # By world rank. Only our own plugin has these.
-        self._contexts: list[int | None] = []  # By member. None if it is not profiled.
+        # By member, which is one rank of one communicator. None if it is not profiled.
+        self._contexts: list[int | None] = []
 
     def _set_clock(self, rank: int, true_ns: int) -> None:
         _host.set_clock(self._clocks[rank].host.at(true_ns))

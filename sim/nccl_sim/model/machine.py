@@ -68,11 +68,10 @@ class Machine:
             return ["op"]
         min_bytes = measured.bytes[0] * (1 - _SIZE_TOLERANCE)
         max_bytes = measured.bytes[1] * (1 + _SIZE_TOLERANCE)
+        min_gpus, max_gpus = measured.gpus_per_node
         is_inside = {
             "nodes": measured.nodes[0] <= nodes <= measured.nodes[1],
-            "gpus_per_node": measured.gpus_per_node[0]
-            <= gpus_per_node
-            <= measured.gpus_per_node[1],
+            "gpus_per_node": min_gpus <= gpus_per_node <= max_gpus,
             "bytes": min_bytes <= size <= max_bytes,
         }
         return [name for name in is_inside if not is_inside[name]]
