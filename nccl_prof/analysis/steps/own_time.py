@@ -14,7 +14,7 @@ class Gaps(Table):
     """Has a row for each kernel, and describes the time before it."""
 
     idle_ns: Array  # For this long before its start, no NCCL kernel of its rank was running.
-    own_ns: Array  # This part of that is known to be the rank's own, and no wait for a shared GPU.
+    own_ns: Array  # The part of `idle_ns` that cannot be a wait for a GPU that ranks share.
     uncalled_ns: Array  # For this part of `own_ns`, the host had not yet called it.
 
 
@@ -31,6 +31,7 @@ class GapMeter:
         self._last = _Previous(np.full(n_workers, UNKNOWN), np.zeros(n_workers, bool))
 
     def _previous(self, kernels: Kernels) -> _Previous:
+        """Return what came before each kernel, and remember each worker's last kernel."""
         first = groups.run_starts(kernels.worker)
         workers, last = kernels.worker[first], np.append(first[1:], len(kernels)) - 1
         end_ns = kernels.end_ns.copy()
@@ -61,17 +62,18 @@ class GapMeter:
 def lateness_by_operation(kernels: Kernels, gaps: Gaps, stage: Array) -> Gaps:
     """Return the part of each gap that made its rank late, for a job that has no steps.
 
-    A rank is compared with those ranks of the collective that made the same call before it. One
-    that had waited elsewhere starts late, but its gap is normal. So the lesser of the two counts.
+    A rank is compared with those ranks of the collective that made the same call before it. It is
+    late by the lesser of two times: how much later it started, and how much longer its gap was. A
+    rank that was waiting in another collective starts late, but its gap is normal.
     """
     is_first = groups.begins_run(kernels.worker)
     previous_kind = np.where(is_first, 0, np.roll(kernels.kind, 1))
     peers = groups.factorize(kernels.collective, previous_kind, stage[kernels.worker])
 
-    def above_least(values: Array) -> Array:
+    def above_peer_minimum(values: Array) -> Array:
         excess: Array = values - groups.group_min(values, peers)[peers]
         return excess
 
-    late_ns = np.minimum(above_least(kernels.start_ns), above_least(gaps.own_ns))
+    late_ns = np.minimum(above_peer_minimum(kernels.start_ns), above_peer_minimum(gaps.own_ns))
     late_ns[kernels.has(Flag.PAIR) | is_first] = 0
-    return Gaps(late_ns, late_ns, np.minimum(above_least(gaps.uncalled_ns), late_ns))
+    return Gaps(late_ns, late_ns, np.minimum(above_peer_minimum(gaps.uncalled_ns), late_ns))

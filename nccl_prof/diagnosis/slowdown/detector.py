@@ -20,11 +20,13 @@ from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.columns import UNKNOWN
 from nccl_prof.reader.member_index import MemberIndex
 
-_OF_RANKS = ["straggler", "imbalance"]
-_OF_STEPS = ["slow_stage", "slowdown"]
-# An all-clear needs this share of the run to have been judged.
+# The first kinds of finding come from comparing ranks. The second also need the job to have steps.
+_RANK_KINDS = ["straggler", "imbalance"]
+_STEP_KINDS = ["slow_stage", "slowdown"]
+# A job is called healthy only if the steps that were compared cover this share of its time, there
+# are this many of them, and at most this share of its operations has no trusted time.
 _MIN_JUDGED_SHARE = 0.5
-_MIN_STEPS_TO_CLEAR = 5
+_MIN_JUDGED_STEPS = 5
 _MAX_UNTIMED_SHARE = 0.05
 
 
@@ -40,17 +42,22 @@ class _Summary:
 def _step_coverage(
     lost: LostTime | None, account: Account, facts: TraceFacts
 ) -> Iterator[Coverage]:
+    """Yield which kinds of finding about ranks and steps could be checked, or else why not."""
     if lost is None:
         reason = "Stragglers: no collective has times from two ranks that can be compared."
-        yield Coverage(_OF_RANKS + _OF_STEPS, False, reason)
+        yield Coverage(_RANK_KINDS + _STEP_KINDS, False, reason)
     elif account.source == Source.NONE:
-        yield Coverage(_OF_RANKS, True, "stragglers in single collectives")
-        why = "operations were sampled" if account.index.is_sampled else "the job has no steps"
-        why = why if account.has_starts else "the log has no start times"
-        yield Coverage(_OF_STEPS, False, f"Slow stages and slowdowns: {why}.")
+        yield Coverage(_RANK_KINDS, True, "stragglers in single collectives")
+        if not account.has_starts:
+            why = "the log has no start times"
+        elif account.index.is_sampled:
+            why = "operations were sampled"
+        else:
+            why = "the job has no steps"
+        yield Coverage(_STEP_KINDS, False, f"Slow stages and slowdowns: {why}.")
     else:
-        yield Coverage(_OF_RANKS, True, f"stragglers in {counted(lost.n_steps, 'step')}")
-        yield Coverage(_OF_STEPS, True, "slowdowns")
+        yield Coverage(_RANK_KINDS, True, f"stragglers in {counted(lost.n_steps, 'step')}")
+        yield Coverage(_STEP_KINDS, True, "slowdowns")
     if lost is not None and not facts.index.has_channels.any() and facts.log is None:
         reason = "Stragglers whose GPU is late: no channel shows when a kernel started."
         yield Coverage(["straggler"], False, reason)
@@ -68,7 +75,7 @@ def _doubts(lost: LostTime | None, account: Account, facts: TraceFacts) -> Itera
         yield "many of its operations have no trusted time"
     elif not facts.index.has_channels.any() and facts.log is None:
         yield "no channel shows when its kernels started"
-    if lost.n_steps < _MIN_STEPS_TO_CLEAR:
+    if lost.n_steps < _MIN_JUDGED_STEPS:
         yield "it is too short to judge"
     elif account.source != Source.NONE and lost.judged_ns < _MIN_JUDGED_SHARE * (
         usage.last_ns.max() - usage.first_ns.min()
@@ -113,9 +120,9 @@ class Slowdowns(Detector):
     def result(self, record: Record) -> DetectorResult:
         facts, account, only = record.facts, record.account, self.question.only
         run_ns = facts.totals.span.length_ns(only.since_ns, only.until_ns)
-        of_network, explained = self._links.findings(facts, run_ns)
-        of_network += self._channels.findings(facts, run_ns, explained)
-        findings = [each for each in of_network if (each.cost_share or 0) >= MIN_COST_SHARE]
+        network_findings, explained = self._links.findings(facts, run_ns)
+        network_findings += self._channels.findings(facts, run_ns, explained)
+        findings = [each for each in network_findings if (each.cost_share or 0) >= MIN_COST_SHARE]
         if lost := explain_lost_time(account, facts, self._gpu, has_slow_network=bool(findings)):
             findings += lost.findings
         return DetectorResult(

@@ -9,10 +9,12 @@ from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 
-# Stages rarely have exactly the same work, because the first and the last have extra layers.
+# A slow stage works this much longer than the median other stage. Stages rarely have exactly the
+# same work, because the first and the last have extra layers.
 _MIN_EXCESS_SHARE = 0.15
-# Only the slowest stage sets the pace, and those with this share of its work.
+# Only the slowest stage is reported, and any that has at least this share of its work.
 _MIN_SHARE_OF_SLOWEST = 0.9
+# Host work that the gaps between kernels do not show is measured on this many ranks of each stage.
 _MAX_WORKERS_PER_STAGE = 4
 
 
@@ -33,7 +35,7 @@ def _host_work_ns(call_ns: Array, start_ns: Array, end_ns: Array, turn_ns: int) 
     return work_ns
 
 
-def _hidden_ns(account: Account, worker: int) -> float:
+def _hidden_host_work_ns(account: Account, worker: int) -> float:
     """Return how much longer a rank's host works in a step than its GPU's gaps show.
 
     A host can do its work while its GPU waits in a receive, which leaves no gap.
@@ -47,7 +49,8 @@ def _hidden_ns(account: Account, worker: int) -> float:
         _host_work_ns(own.call_ns, own.start_ns, own.end_ns, account.turn_ns)
         - excerpt.gaps.own_ns[rows][1:]
     )
-    return max(float(np.median(np.bincount(groups.factorize(excerpt.step[rows][1:]), extra_ns))), 0)
+    extra_by_step_ns = np.bincount(groups.factorize(excerpt.step[rows][1:]), weights=extra_ns)
+    return max(float(np.median(extra_by_step_ns)), 0)
 
 
 def _work_ns(account: Account, compared: Comparison, stage: int) -> Array:
@@ -57,8 +60,9 @@ def _work_ns(account: Account, compared: Comparison, stage: int) -> Array:
     own_ns = groups.lower_median(
         compared.reference_ns[step, workers[column]], step, len(compared.times)
     )
-    hidden_ns = [_hidden_ns(account, each) for each in workers[:_MAX_WORKERS_PER_STAGE]]
+    hidden_ns = [_hidden_host_work_ns(account, each) for each in workers[:_MAX_WORKERS_PER_STAGE]]
     is_known = groups.group_count(step, len(compared.times)) > 0
+    # The added 1 ns keeps a known time from being 0.
     return np.where(is_known, own_ns + min(hidden_ns, default=0) + 1, 0)
 
 
@@ -73,11 +77,14 @@ def find_slow_stages(account: Account, compared: Comparison) -> list[Suspect]:
     excess_ns = (work_ns - others_ns) * (work_ns.min(axis=1, keepdims=True) > 0)
     excess_ns *= work_ns >= _MIN_SHARE_OF_SLOWEST * work_ns.max(axis=1)[:, None]
     least_ns = np.maximum(_MIN_EXCESS_SHARE * np.median(others_ns, axis=0), compared.least_ns.max())
+    # Differences between neighbours ignore a lasting change, and have twice the variance.
     noise_ns = noise_of(np.diff(excess_ns, axis=0, prepend=excess_ns[:1])) / np.sqrt(2)
     delay_ns = excess_ns * find_stretches(excess_ns, noise_ns, least_ns).mask(len(work_ns))
     suspects = []
     for stage in np.flatnonzero(delay_ns.any(axis=0)).tolist():
         workers = np.flatnonzero(account.stage == stage)
         of_workers_ns = delay_ns[:, [stage]].astype(np.int64).repeat(len(workers), axis=1)
-        suspects.append(Suspect(Pattern.SLOW_STAGE, workers, of_workers_ns, True, stage))
+        suspects.append(
+            Suspect(Pattern.SLOW_STAGE, workers, of_workers_ns, is_lasting=True, cause=stage)
+        )
     return suspects

@@ -14,9 +14,12 @@ from nccl_sim.live.ring import aligned
 
 @dataclass(frozen=True)
 class MemoryNeeds:
+    """Holds the sizes of one rank's buffers."""
+
     input_bytes: Counter[int]  # By data type.
     output_bytes: Counter[int]  # By stream.
-    box_bytes: Counter[int]  # By stream. The inbox and the outbox each have this size.
+    # By stream. The buffers for received and for outgoing messages each have this size.
+    box_bytes: Counter[int]
 
     @property
     def total_bytes(self) -> int:
@@ -28,7 +31,8 @@ def memory_needs(actions: Iterable[Action]) -> MemoryNeeds:
     inputs, outputs, boxes = Counter[int](), Counter[int](), Counter[int]()
     for action in actions:
         for stage in action.stages:
-            # Every stream with a stage needs buffers, even if no data moves.
+            # A stage is the calls of a kernel that run at the same time. Every stream with a stage
+            # needs buffers, even if no data moves.
             outputs.setdefault(action.stream, 1)
             boxes.setdefault(action.stream, 1)
             if stage.calls[0].is_mismatched:

@@ -151,6 +151,7 @@ class Workload:
     machine: NameOrPath | None = None
     nodes: NodeCount | None = None
     gpus_per_node: GpusPerNode | None = None
+    # `steps` is how many training steps to run. `step`, below, lists the items of one of them.
     steps: Annotated[int, ParsedBy(_parse_step_count)] | None = None
     seed: Annotated[int, ParsedBy(whole(0, limits.MAX_SEED))] | None = None
     jitter: Annotated[float, ParsedBy(number(0, limits.MAX_JITTER))] | None = None
