@@ -32,7 +32,7 @@ _CHANNEL_TYPES = {
 # OpenCL states no limit on the groups of a launch, but NVIDIA's driver has CUDA's limit.
 _MAX_GRID_SHAPE = (2**31 - 1, 65_535, 65_535)
 
-# PyOpenCL's caches of programs and of generated code are not safe across threads.
+# PyOpenCL's caches of programs and of generated code are not safe row_extent threads.
 _build_lock = threading.Lock()
 
 
@@ -78,6 +78,7 @@ class OpenClDevice(Device):
         self._cl, self._device = cl, device
         self._version = device.version.split()[1]
         has_opencl_2 = self._version >= "2"
+        # SVM is shared virtual memory. If it is fine-grained, the host may use it without mapping.
         svm = _query_or(cl, lambda: device.svm_capabilities, 0) if has_opencl_2 else 0
         svm_bits = cl.device_svm_capabilities
         self._is_fine_grained = bool(svm & svm_bits.FINE_GRAIN_BUFFER)
@@ -138,8 +139,8 @@ class OpenClDevice(Device):
                 f"kernel {submission.kernel.name} has {kernel.num_args} parameters in OpenCL, "
                 f"and the task gives {len(submission.arguments)}."
             )
-        question = self._cl.kernel_work_group_info.WORK_GROUP_SIZE
-        max_items = kernel.get_work_group_info(question, self._device)
+        query = self._cl.kernel_work_group_info.WORK_GROUP_SIZE
+        max_items = kernel.get_work_group_info(query, self._device)
         return LaunchLimits(max_items, tuple(self._device.max_work_item_sizes), _MAX_GRID_SHAPE)
 
     def _upload(self, memory: Memory | Pipe) -> Any:
@@ -171,10 +172,11 @@ class OpenClDevice(Device):
         offset = offset_within(view, memory.array) or 0
         where: dict[str, Any] = {"src_offset": offset}
         if isinstance(memory, Image):
-            row_bytes, across = memory.array[0].nbytes, memory.extent[:-1]
+            row_bytes, row_extent = memory.array[0].nbytes, memory.extent[:-1]
+            # The view is a range of whole rows, so the origin is 0 in all but the last dimension.
             where = {
-                "origin": (*[0] * len(across), offset // row_bytes),
-                "region": (*across, view.nbytes // row_bytes),
+                "origin": (0,) * len(row_extent) + (offset // row_bytes,),
+                "region": (*row_extent, view.nbytes // row_bytes),
             }
         return self._cl.enqueue_copy(self._command_queue, view, copy, is_blocking=False, **where)
 

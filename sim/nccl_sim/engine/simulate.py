@@ -1,4 +1,8 @@
-"""Runs a scenario under a plugin: ours, another library, or one in Python."""
+"""Runs a scenario under a plugin: ours, another library, or one in Python.
+
+A *scenario* is a job that is ready to simulate. It runs in virtual time, whereas a *live* run moves
+real data on real devices.
+"""
 
 import os
 from collections.abc import Sequence
@@ -39,7 +43,9 @@ class Live:
     device: str
     device_name: str
     is_gpu: bool
-    timer: str  # "device" if kernels wrote the rings, or "events" if the host did, from profiling.
+    # "device" if the kernels recorded their own times, or "events" if the host took them from the
+    # device's profiling events.
+    timer: str
     mpi: str | None  # The library; None if the ranks were threads.
     n_checked: int  # Results that were compared with NumPy's. A wrong one is an error.
     sent_bytes: int
@@ -57,11 +63,11 @@ class Simulated:
     n_steps: int  # The steps that every rank finished.
     n_ops: int
     n_channels: int
-    n_overruns: int
+    n_overruns: int  # Times that were overwritten in NCCL's ring of timestamps before being read.
     duration_ns: int  # In virtual time unless live, from the first call to the last end.
     hung_ranks: list[int]
-    uncalibrated: dict[str, list[str]]
-    joined_other_runs: bool
+    uncalibrated: dict[str, list[str]]  # By operation: what lay outside the machine's measurements.
+    joined_other_runs: bool  # The trace's folder already held another run.
     notes: tuple[str, ...] = ()
     # These three are set when a trace is run again.
     recorded_duration_ns: int | None = None

@@ -18,7 +18,7 @@ _READS_PER_SAMPLE = 5
 
 @dataclass(frozen=True)
 class Timer:
-    """A linear map from ticks to nanoseconds. The default is for a timer that counts in those."""
+    """A linear map from ticks to nanoseconds. By default, a tick is one nanosecond."""
 
     zero_ticks: int = 0
     zero_ns: int = 0
@@ -41,7 +41,7 @@ def _read_timer(device: Device) -> tuple[int, int]:
 
 
 def find_timer(device: Device) -> Timer | None:
-    """Return the device's timer, or None if its kernels cannot write times to the rings.
+    """Return the device's timer, or None if its kernels cannot record times for the host to read.
 
     CUDA and the CPU count in nanoseconds. OpenCL's ticks are calibrated against its profiling
     events.

@@ -1,4 +1,8 @@
-"""Checks a workload's faults against the job, and turns them into plain numbers."""
+"""Checks a workload's faults against the job, and turns them into plain numbers.
+
+A *fault* is a problem that the simulator injects, such as a slow rank. A `Place` says where in the
+workload something was written, so that an error can point there.
+"""
 
 import re
 from dataclasses import dataclass
@@ -58,17 +62,17 @@ class _Keys:
     has_schedule: bool = True
 
 
-_WHO = ("rank", "node")
-_HOW_SLOW = ("delay", "factor")
-_ON_RANKS = _Keys((_WHO,), ("comm",))
-_LATE_RANKS = _Keys((_HOW_SLOW, _WHO), ("comm",))
+_TARGET_KEYS = ("rank", "node")
+_SEVERITY_KEYS = ("delay", "factor")
+_ON_RANKS = _Keys((_TARGET_KEYS,), ("comm",))
+_LATE_RANKS = _Keys((_SEVERITY_KEYS, _TARGET_KEYS), ("comm",))
 # The first cause of each kind is its default.
 _KEYS: dict[FaultKind, dict[Cause | None, _Keys]] = {
     FaultKind.STRAGGLER: {
         Cause.GPU: _LATE_RANKS,
         Cause.HOST: _LATE_RANKS,
         Cause.UNKNOWN: _LATE_RANKS,
-        Cause.DATA: _Keys((("factor",), _WHO), ("comm",)),
+        Cause.DATA: _Keys((("factor",), _TARGET_KEYS), ("comm",)),
     },
     FaultKind.SLOW_STAGE: {None: _Keys((("stage",), ("factor",)), ("comm",))},
     FaultKind.IMBALANCE: {
@@ -79,21 +83,23 @@ _KEYS: dict[FaultKind, dict[Cause | None, _Keys]] = {
         Cause.COMPUTE: _Keys((("factor",),)),
         Cause.NETWORK: _Keys((("factor",),), ("comm",)),
     },
-    FaultKind.SLOW_CHANNEL: {None: _Keys((("channel",),), (*_WHO, *_HOW_SLOW, "comm"))},
-    FaultKind.SLOW_LINK: {None: _Keys((_WHO,), ("peer", *_HOW_SLOW, "comm"))},
+    FaultKind.SLOW_CHANNEL: {
+        None: _Keys((("channel",),), (*_TARGET_KEYS, *_SEVERITY_KEYS, "comm"))
+    },
+    FaultKind.SLOW_LINK: {None: _Keys((_TARGET_KEYS,), ("peer", *_SEVERITY_KEYS, "comm"))},
     FaultKind.HANG: {
         Cause.ABSENT: _ON_RANKS,
         Cause.QUEUED: _ON_RANKS,
-        Cause.STALLED: _Keys((_WHO,), ("peer", "comm")),
+        Cause.STALLED: _Keys((_TARGET_KEYS,), ("peer", "comm")),
         Cause.DEAD: _ON_RANKS,
-        Cause.MISMATCH: _Keys((_WHO,), ("bytes", "comm")),
+        Cause.MISMATCH: _Keys((_TARGET_KEYS,), ("bytes", "comm")),
         Cause.DEADLOCK: _ON_RANKS,
     },
     FaultKind.DATA_QUALITY: {
         Cause.LOST_RECORDS: _ON_RANKS,
         Cause.SUSPECT_TIMES: _ON_RANKS,
         Cause.OVERRUN: _ON_RANKS,
-        Cause.MISSING_RANKS: _Keys((_WHO,), has_schedule=False),
+        Cause.MISSING_RANKS: _Keys((_TARGET_KEYS,), has_schedule=False),
     },
 }
 # The values that an error suggests for a missing key.
@@ -235,7 +241,7 @@ def _check_keys(fault: Fault, place: Place, kind: FaultKind, cause: Cause | None
     for alternatives in keys.needed:
         if set(alternatives).isdisjoint(given_keys(fault)):
             examples = " or ".join(f"{key} = {_EXAMPLES[key]}" for key in alternatives)
-            if alternatives == _HOW_SLOW:
+            if alternatives == _SEVERITY_KEYS:
                 raise place.error(f"say how slow it is, as in {examples}.")
             raise place.error(f"{alternatives[0]} is missing. Add it, as in {examples}.")
 
