@@ -23,7 +23,10 @@ class Pattern(IntEnum):
 
 @dataclass(frozen=True)
 class OpKeys(Table):
-    """Holds the columns of `Ops` that matching and cutting need, sorted by member."""
+    """Holds the columns of `Ops` that are needed to match operations and to cut windows.
+
+    The rows are sorted by member, which is one rank of one communicator.
+    """
 
     member: Array
     shape: Array
@@ -47,7 +50,8 @@ class Matches(Table):
     # The same, except that all the messages of an all-to-all, a Gather or a Scatter are one.
     collective: Array
     pattern: Array
-    # What must not be split between windows: any exchange in which each rank has one kernel.
+    # The operations that must stay in one window: a message, or all the messages that connect some
+    # kernels, if each rank has only one of those kernels.
     unit: Array
 
 
@@ -58,8 +62,8 @@ def collective_name(pattern: int, func: str | None) -> str | None:
 def series_keys(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> list[Array]:
     """Return the keys that tell series apart. A *series* is what one `seq` counts along.
 
-    NCCL counts each function of a communicator, apart for the copy engine, and the messages from
-    each rank to each other.
+    Each function of a communicator has its own count, with a separate one for the copy engine. The
+    messages from one rank to another also have their own count.
     """
     func = np.argsort(np.argsort([func or "" for func in shapes.funcs]))[shapes.func]
     kind = np.where(shapes.flag("is_p2p"), 0, 1 + 2 * func + shapes.flag("is_copy_engine")).take(
@@ -93,26 +97,26 @@ def _exchanges(
         return np.bincount(exchange[groups.first_rows(groups.factorize(exchange, values))])
 
     of_kernel = exchange[begins_kernel]
-    is_one_step = ~groups.group_any(
+    has_one_kernel_per_rank = ~groups.group_any(
         groups.ordinals(of_kernel, ops.member[begins_kernel]) > 0, of_kernel
     )
     n_ranks = groups.group_max(n_ranks, exchange)
     # A kernel's length counts the operations that sampling left out.
     longest = groups.group_max(ops.position, exchange) + 1
-    is_wide = is_one_step & (longest >= n_ranks - 1)
-    if not is_wide.any():
-        return exchange, np.full(len(is_wide), Pattern.PAIR), is_one_step
+    may_span_comm = has_one_kernel_per_rank & (longest >= n_ranks - 1)
+    if not may_span_comm.any():
+        return exchange, np.full(len(may_span_comm), Pattern.PAIR), has_one_kernel_per_rank
     n_senders, n_receivers = n_distinct(sender), n_distinct(receiver)
-    is_wide &= np.maximum(n_senders, n_receivers) > 1
+    may_span_comm &= np.maximum(n_senders, n_receivers) > 1
     to_self = groups.group_any(sender == receiver, exchange)
     n_messages = np.bincount(groups.group_max(exchange, message))
     is_dense = (n_messages >= n_ranks * (n_ranks - 1)) | (longest > 2 * n_ranks - 2)
     pattern = np.select(
-        [~is_wide, n_receivers == 1, n_senders == 1, is_dense & ((n_ranks > 2) | to_self)],
+        [~may_span_comm, n_receivers == 1, n_senders == 1, is_dense & ((n_ranks > 2) | to_self)],
         [Pattern.PAIR, Pattern.GATHER, Pattern.SCATTER, Pattern.ALL_TO_ALL],
         Pattern.PAIR,
     )
-    return exchange, pattern, is_one_step
+    return exchange, pattern, has_one_kernel_per_rank
 
 
 def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Matches:
@@ -120,7 +124,8 @@ def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Mat
     if (has_no_seq := seq == UNKNOWN).any():
         seq = np.where(has_no_seq, -1 - np.arange(len(ops)), seq)  # It matches nothing.
     message = groups.factorize(*keys, seq)
-    # Without kernel channels `seq` stands still on a graph's replays, so those are counted.
+    # Without kernel channels, all replays of a CUDA graph have the same `seq`. So they are matched
+    # in their order on each rank.
     repeat = groups.ordinals(2 * message + shapes.is_send.take(ops.shape), within=ops.member)
     if repeat.any():
         message = groups.factorize(message, repeat)
@@ -130,12 +135,12 @@ def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Mat
         return Matches(message, message, pattern, message)
 
     sends, own = ops.take(rows), message[rows]
-    exchange, patterns, is_one_step = _exchanges(
+    exchange, patterns, has_one_kernel_per_rank = _exchanges(
         sends, groups.factorize(own), keys[-2][rows], keys[-1][rows], index.n_ranks[sends.member]
     )
     pattern[rows] = patterns[exchange]
     first_message = groups.group_min(own, exchange)[exchange]
     collective, unit = message.copy(), message.copy()
     collective[rows] = np.where(pattern[rows] == Pattern.PAIR, own, first_message)
-    unit[rows] = np.where(is_one_step[exchange], first_message, own)
+    unit[rows] = np.where(has_one_kernel_per_rank[exchange], first_message, own)
     return Matches(message, groups.factorize(collective), pattern, groups.factorize(unit))

@@ -1,4 +1,8 @@
-"""Defines a window, which is what every analysis reads."""
+"""Defines a window, which is what every analysis reads.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *shape* holds
+what many operations have in common, such as their function and data type.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -88,15 +92,17 @@ class Window:
         """Return the time from each operation's start until the last rank started, if known."""
         ops, collective, start_ns = self.ops, self.collective, self.ops.start_ns
         member = np.where(start_ns == UNKNOWN, UNKNOWN, self.member)
-        has_company = groups.group_min(member, collective) < groups.group_max(member, collective)
-        # In an exchange, a rank has arrived with its first operation.
+        has_other_ranks = groups.group_min(member, collective) < groups.group_max(
+            member, collective
+        )
+        # In an all-to-all, a Gather or a Scatter, a rank has arrived with its first operation.
         rows = np.flatnonzero((self.pattern > Pattern.PAIR) & (start_ns != UNKNOWN))
         if len(rows):
             part, start_ns = groups.factorize(collective[rows], member[rows]), start_ns.copy()
             start_ns[rows] = groups.group_min(start_ns[rows], part)[part]
         waiting_ns: Array = groups.group_max(start_ns, collective)[collective] - ops.start_ns
         np.minimum(np.maximum(waiting_ns, 0), ops.duration_ns, out=waiting_ns)
-        waiting_ns[~(self.is_timed & has_company[collective])] = UNKNOWN
+        waiting_ns[~(self.is_timed & has_other_ranks[collective])] = UNKNOWN
         return waiting_ns
 
     @cached_property

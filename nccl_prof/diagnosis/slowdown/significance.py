@@ -4,11 +4,16 @@ import numpy as np
 
 from nccl_prof.reader.columns import Array
 
+# An outlier must have gone wrong at least this many times.
 MIN_EVENTS = 4
-# The chance that any of them would stand out so far by luck.
+# This is the accepted probability that any of those tested looks like an outlier by chance.
 ALPHA = 0.005
-# Even where no other ever goes wrong, this often is taken to be possible.
+# This is added to the usual rate of events, so that the expected rate is never 0.
 _MIN_RATE = 0.002
+# A count that chance cannot explain must also be over this many times the expected count.
+_OUTLIER_FACTOR = 2
+# A severe case needs only this many times the usual count, with no test of significance.
+_SEVERE_FACTOR = 4
 
 
 def is_unlikely(n_events: Array, n_trials: Array | int, rate: Array | float, n_tests: int) -> Array:
@@ -23,7 +28,7 @@ def is_unlikely(n_events: Array, n_trials: Array | int, rate: Array | float, n_t
 
 
 def is_outlier(n_events: Array, n_chances: Array, is_severe: Array) -> Array:
-    """Mark the outliers. A severe one need only go wrong four times as often as is usual."""
+    """Mark those whose rate of events is far above the median rate. `n_chances` counts trials."""
     tried = n_chances > 0
     if not tried.any():
         return tried
@@ -31,7 +36,10 @@ def is_outlier(n_events: Array, n_chances: Array, is_severe: Array) -> Array:
     usual = rates[(len(rates) - 1) // 2] * n_chances
     expected = np.maximum(usual + _MIN_RATE * n_chances, 1e-9)
     # Chernoff's bound on a Poisson tail.
-    log_luck = n_events - expected - n_events * np.log(np.maximum(n_events, 1e-9) / expected)
-    is_rare = (log_luck + np.log(tried.sum()) < np.log(ALPHA)) & (n_events > 2 * expected)
-    result: Array = (n_events >= MIN_EVENTS) & (is_rare | (is_severe & (n_events >= 4 * usual)))
+    log_probability = n_events - expected - n_events * np.log(np.maximum(n_events, 1e-9) / expected)
+    is_rare = (log_probability + np.log(tried.sum()) < np.log(ALPHA)) & (
+        n_events > _OUTLIER_FACTOR * expected
+    )
+    is_severe_outlier = is_severe & (n_events >= _SEVERE_FACTOR * usual)
+    result: Array = (n_events >= MIN_EVENTS) & (is_rare | is_severe_outlier)
     return result
