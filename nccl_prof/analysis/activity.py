@@ -7,6 +7,7 @@ import numpy as np
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.group_table import GroupTable
 from nccl_prof.analysis.parts import parts_of
+from nccl_prof.analysis.recent_calls import RecentCalls
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
@@ -20,17 +21,21 @@ _MAX_UNFINISHED_PER_MEMBER = 4096
 _MAX_FINISHED_CALLS = 100_000
 # These are NCCL's states of a transfer that is waiting for the network.
 _WAITING_FOR_NETWORK = (9, 10)
-NO_PEER = -1
+_OF_LAST_CALL = (
+    *("shape", "number", "seq", "peer", "bytes", "step"),
+    *("call_ns", "start_ns", "state", "n_channels"),
+)
 
 
 @dataclass(frozen=True)
 class _Summary:
     latest: Columns
-    series: Columns
+    last_passed: Columns
     finished_calls: Columns
+    recent_calls: Columns
     unfinished: Ops
-    last_calls: Ops
     longest_ns: int
+    longest_queued_ns: int
     stuck_senders: set[int]
     pauses: Values | None
 
@@ -39,6 +44,26 @@ def _oldest(unfinished: Ops) -> Ops:
     """Sort unfinished operations by member, and keep each member's oldest."""
     unfinished = unfinished.sorted_by("member")
     return unfinished.take(groups.ordinals(unfinished.member) < _MAX_UNFINISHED_PER_MEMBER)
+
+
+def _last_passed(window: Window, func: Array, is_unfinished: Array) -> Columns:
+    ops, is_p2p = window.ops, window.shapes.flag("is_p2p")
+    keys = {"member": window.member, "func": func, "enqueued": ops.enqueued}
+    keys["partner"] = ops.peer * is_p2p[window.shape] if is_p2p.any() else np.zeros_like(func)
+    series, rows = groups.factorize(*keys.values()), np.arange(len(ops))
+    if is_unfinished.any():
+        series, rows = series[~is_unfinished], rows[~is_unfinished]
+    n_calls = groups.group_count(series)
+    last = groups.group_max(rows, series)[n_calls > 0]
+    columns = keys | {name: getattr(ops, name) for name in _OF_LAST_CALL}
+    last_calls = {name: column[last].astype(np.int64) for name, column in columns.items()}
+    return last_calls | {"n_calls": n_calls[n_calls > 0]}
+
+
+def _longest_queued_ns(window: Window) -> int:
+    ops = window.ops
+    is_known = window.is_timed & (ops.call_ns != UNKNOWN) & (ops.seq > 0)
+    return int((ops.start_ns - ops.call_ns).max(initial=0, where=is_known))
 
 
 def _pauses(window: Window) -> tuple[Array, Array]:
@@ -64,19 +89,18 @@ class Activity:
             ),
             np.full(index.n_members, groups.LOWEST),
         )
-        # For each function or peer of each member: the last `seq` that was called, the last that is
-        # not known to be unfinished, and how many of those there are.
-        self.series = GroupTable(
-            ["member", "func", "peer"],
-            last_seq=groups.group_max,
-            passed_seq=groups.group_max,
-            n_passed=groups.group_sum,
+        # For each function or peer of each member, this has the last call that is not known to be
+        # unfinished, and how many of those there are.
+        self.last_passed = GroupTable(
+            ["member", "func", "partner", "enqueued"],
+            n_calls=groups.group_sum,
+            **dict.fromkeys(_OF_LAST_CALL, groups.group_last),
         )
         self.finished_calls = GroupTable(["comm", "func", "bytes"])  # These are collectives only.
-        self.unfinished = self.last_calls = Batch.empty().ops
-        self.longest_ns = (
-            0  # Of any operation but the first of its series, which makes connections.
-        )
+        self.recent_calls = RecentCalls(index)
+        self.unfinished = Batch.empty().ops
+        # These leave out the first operation of each series, which makes connections.
+        self.longest_ns = self.longest_queued_ns = 0
         self.stuck_senders: set[int] = set()  # Members with a send that the network never finished.
         self._pauses = Distribution()
 
@@ -88,23 +112,14 @@ class Activity:
             chosen = values if where is None or where.all() else np.where(where, values, UNKNOWN)
             return groups.group_max(chosen, member, size)
 
-        call_ns = latest(ops.call_ns)
         times = {
             "moved_ns": latest(first_known(window.end_ns, ops.start_ns)),
-            "call_ns": call_ns,
+            "call_ns": latest(ops.call_ns),
             "done_call_ns": latest(ops.call_ns, is_done),
             "started_number": latest(ops.number, ops.start_ns != UNKNOWN),
             "done_number": latest(ops.number, is_done),
         }
         func, is_collective = window.shapes.func[window.shape], window.pattern == Pattern.COLLECTIVE
-        series = {
-            "member": member,
-            "func": func,
-            "peer": np.where(is_collective, NO_PEER, ops.peer),
-            "last_seq": ops.seq,
-            "passed_seq": np.where(is_unfinished, UNKNOWN, ops.seq),
-            "n_passed": ~is_unfinished,
-        }
         is_call = is_done & is_collective
         calls = {"comm": window.comm[is_call], "func": func[is_call], "bytes": ops.bytes[is_call]}
         stuck: set[int] = set()
@@ -115,11 +130,12 @@ class Activity:
             )
         return _Summary(
             latest=times,
-            series=self.series.reduce(series),
+            last_passed=_last_passed(window, func, is_unfinished),
             finished_calls=self.finished_calls.reduce(calls),
+            recent_calls=self.recent_calls.summarise(window),
             unfinished=_oldest(ops.take(np.flatnonzero(is_unfinished))),
-            last_calls=ops.take(np.flatnonzero(ops.call_ns == call_ns[member])),
             longest_ns=int(ops.duration_ns.max(initial=0, where=ops.seq > 0)),
+            longest_queued_ns=_longest_queued_ns(window),
             stuck_senders=stuck,
             pauses=self._pauses.summarise(*_pauses(window)) if self.index.is_tape else None,
         )
@@ -128,7 +144,8 @@ class Activity:
         self.latest = {
             name: np.maximum(self.latest[name], new) for name, new in summary.latest.items()
         }
-        self.series.add(summary.series)
+        self.last_passed.add(summary.last_passed)
+        self.recent_calls.add(summary.recent_calls)
         if n_rows(self.finished_calls.rows()) < _MAX_FINISHED_CALLS:
             self.finished_calls.add(summary.finished_calls)
         # An operation is given to a window unfinished if too many are queued. It has finished
@@ -137,12 +154,16 @@ class Activity:
         is_overtaken = old.number < summary.latest["started_number"][old.member]
         old = old.take(~is_overtaken | (old.state == State.ABORTED))
         self.unfinished = _oldest(Ops.concat([old, summary.unfinished]))
-        calls = Ops.concat([self.last_calls, summary.last_calls])
-        self.last_calls = calls.take(calls.call_ns == self.latest["call_ns"][calls.member])
         self.longest_ns = max(self.longest_ns, summary.longest_ns)
+        self.longest_queued_ns = max(self.longest_queued_ns, summary.longest_queued_ns)
         self.stuck_senders |= summary.stuck_senders
         if summary.pauses is not None:
             self._pauses.add(summary.pauses, np.arange(self.index.n_workers))
+
+    @property
+    def has_hidden_progress(self) -> bool:
+        """Tell whether NCCL said nothing trustworthy about the last call of some series."""
+        return bool((self.last_passed.rows()["state"] == State.UNKNOWN).any())
 
     def by_worker(self, name: str) -> Array:
         """Return the greatest of a column of `latest` for each worker, or LOWEST."""

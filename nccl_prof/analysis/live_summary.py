@@ -8,7 +8,7 @@ from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.group_table import GroupTable
 from nccl_prof.analysis.latency import MEDIAN
-from nccl_prof.diagnosis.findings import Finding
+from nccl_prof.diagnosis.findings import Finding, RankGroup
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
@@ -55,6 +55,7 @@ class Snapshot:
     # These two cover all that has been seen since `top` began, and not only its window.
     slow: list[Finding] = field(default_factory=list)
     step_ns: int | None = None  # The median of the latest steps.
+    last_calls: list[RankGroup] = field(default_factory=list)  # This is empty unless it is stuck.
 
 
 @dataclass(frozen=True)

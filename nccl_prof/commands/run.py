@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from nccl_prof.reporters.terminal import Terminal
 
 
-_OPTIONS_WITH_VALUES = ("-o", "--output", "--tape", "--hang-timeout", "--format", "--gpu-metrics")
+_OPTIONS_WITH_VALUES = (
+    "-o",
+    "--output",
+    "--tape",
+    "--hang-timeout",
+    "--on-hang",
+    "--format",
+    "--gpu-metrics",
+)
 
 
 class RunCommand(TyperCommand):
@@ -57,7 +65,15 @@ def run(
     hang_timeout: Annotated[
         str | None,
         Option(
-            metavar="TIME", help="Print a diagnosis if progress stops this long. The job lives on."
+            metavar="TIME",
+            help="Print a diagnosis, with stacks, if progress stops this long. The job lives on.",
+        ),
+    ] = None,
+    on_hang: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="Run this shell command once for each hang, with the diagnosis as JSON on stdin.",
         ),
     ] = None,
     gpu_metrics: Annotated[
@@ -70,12 +86,14 @@ def run(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Profile a job, around its launcher or inside it. The summary goes to stderr."""
+    if on_hang is not None and hang_timeout is None:
+        raise nccl_prof.Error("--on-hang needs --hang-timeout, as in --hang-timeout 5min.")
     finished = nccl_prof.run(
         command,
         output,
         tape=tape,
         hang_timeout=hang_timeout,
-        on_hang=partial(_print_hang, format=format),
+        on_hang=partial(_tell_of_hang, format=format, command=on_hang),
         gpu_metrics=False if gpu_metrics is None else gpu_metrics,
         pc_sampling=pc_sampling,
     )
@@ -92,15 +110,26 @@ def _print_to_stderr(result: object, format: Format, draw: Callable[["Terminal"]
         stderr.write(text.getvalue().encode(errors="backslashreplace"))
 
 
-def _print_hang(diagnosis: "Diagnosis", format: Format) -> None:
-    from nccl_prof.reporters.findings import show_finding
+def _tell_of_hang(diagnosis: "Diagnosis", format: Format, command: str | None) -> None:
+    from nccl_prof.launch.hooks import run_hook
+    from nccl_prof.reporters.findings import show_finding, show_last_calls
 
     def draw(terminal: "Terminal") -> None:
-        terminal.line("nccl-prof: progress has stopped. The job is left running.", "yellow")
+        then = "The job is left running." if command is None else "The --on-hang command will run."
+        terminal.line(f"nccl-prof: progress has stopped. {then}", "yellow")
         for finding in diagnosis.findings:
             show_finding(terminal, finding)
+        show_last_calls(terminal, diagnosis.last_calls)
+        for gap in diagnosis.unchecked:
+            terminal.paragraph(gap, "dim")
 
     _print_to_stderr(diagnosis, format, draw)
+    if command is not None:
+        text = io.StringIO()
+        show(diagnosis, Format.JSON, draw, text)
+        if problem := run_hook(command, text.getvalue()):
+            warning = f"nccl-prof: warning: the --on-hang command {problem}."
+            _print_to_stderr(None, Format.TABLE, lambda terminal: terminal.line(warning, "yellow"))
 
 
 def _show_finished(terminal: "Terminal", finished: "RunResult") -> None:

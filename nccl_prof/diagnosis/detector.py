@@ -8,7 +8,7 @@ from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.overview import Overview
 from nccl_prof.analysis.steps.accounting import Account
-from nccl_prof.diagnosis.findings import Coverage, Finding
+from nccl_prof.diagnosis.findings import Coverage, Finding, RankGroup
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.member_index import MemberIndex
 
@@ -37,6 +37,7 @@ class DetectorResult:
     # Each says why a faulty job could look healthy. It follows "the job cannot be cleared:".
     doubts: list[str] = field(default_factory=list)
     unexplained_share: float | None = None
+    last_calls: list[RankGroup] = field(default_factory=list)
 
 
 class Detector(ABC):

@@ -52,6 +52,21 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class RankGroup:
+    """Describes ranks that were in the same position when their records ended."""
+
+    ranks: list[int]
+    # These four describe the call that they wait in, or else their last call, if they made any.
+    comm: str | None
+    func: str | None
+    seq: int | None
+    state: str | None  # One of running, queued, unfinished, called and finished.
+    process: str | None  # Text such as "alive", "silent" or "killed by SIGKILL".
+    place: str | None  # The line of code, from a stack or from a dump.
+    last_heartbeat_ns: int | None  # Of several ranks, this is the earliest.
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     findings: list[Finding]  # The worst comes first.
     checked: list[str]  # This and `unchecked` are the messages of `coverage`.
@@ -61,6 +76,7 @@ class Diagnosis:
     unexplained_share: float | None
     all_clear: bool
     doubts: list[str]  # Each is a reason, other than a finding, for which there is no all-clear.
+    last_calls: list[RankGroup]  # This is empty unless the job is hung, or has not ended cleanly.
 
 
 def make_diagnosis(
@@ -68,6 +84,7 @@ def make_diagnosis(
     coverage: list[Coverage],
     doubts: Sequence[str] = (),
     unexplained_share: float | None = None,
+    last_calls: Sequence[RankGroup] = (),
 ) -> Diagnosis:
     checked = [each.message for each in coverage if each.is_checked]
     unchecked = [each.message for each in coverage if not each.is_checked]
@@ -75,7 +92,16 @@ def make_diagnosis(
     if unexplained_share is not None and unexplained_share >= MAX_UNEXPLAINED_SHARE:
         doubts.insert(0, f"it loses {unexplained_share:.0%} of its time for no known reason")
     all_clear = unexplained_share is not None and not findings and not doubts
-    return Diagnosis(findings, checked, unchecked, coverage, unexplained_share, all_clear, doubts)
+    return Diagnosis(
+        findings,
+        checked,
+        unchecked,
+        coverage,
+        unexplained_share,
+        all_clear,
+        doubts,
+        list(last_calls),
+    )
 
 
 def unchecked_kinds(diagnosis: Diagnosis) -> dict[str, str]:

@@ -13,6 +13,7 @@ from nccl_prof.diagnosis.data_quality import DataQuality
 from nccl_prof.diagnosis.detector import Detector, Question, Record
 from nccl_prof.diagnosis.findings import Coverage, Diagnosis, make_diagnosis
 from nccl_prof.diagnosis.hang.detector import Hangs
+from nccl_prof.diagnosis.mismatches import Mismatches
 from nccl_prof.diagnosis.places import with_places
 from nccl_prof.diagnosis.slowdown.detector import Slowdowns
 from nccl_prof.pipeline.window import Window
@@ -21,6 +22,7 @@ from nccl_prof.reader.member_index import MemberIndex
 # Findings are reported in this order, so the most serious kinds come first.
 DETECTORS: tuple[type[Detector], ...] = (
     Hangs,
+    Mismatches,
     Slowdowns,
     DataQuality,
 )
@@ -49,19 +51,18 @@ class Diagnoser:
         """Return what the detectors found, and what they could and could not look for."""
         results, log = [detector.result(record) for detector in self._detectors], record.facts.log
         coverage = [each for result in results for each in result.coverage]
+        findings = [finding for result in results for finding in result.findings]
         if log is not None:
             # An importer knows best why its tool's logs cannot show a kind of finding.
             limits = [Coverage(list(each.kinds), False, each.reason) for each in log.unchecked]
             impossible = {kind for limit in limits for kind in limit.kinds}
             coverage = limits + [each for each in coverage if impossible.isdisjoint(each.kinds)]
+            findings = [finding for finding in findings if finding.kind not in impossible]
         shares = [each.unexplained_share for each in results if each.unexplained_share is not None]
         return make_diagnosis(
-            [
-                with_places(finding, record.facts, record.account)
-                for result in results
-                for finding in result.findings
-            ],
+            [with_places(finding, record.facts, record.account) for finding in findings],
             coverage,
             [doubt for result in results for doubt in result.doubts],
             sum(shares) if shares else None,
+            [group for result in results for group in result.last_calls],
         )

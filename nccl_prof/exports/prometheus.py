@@ -17,7 +17,7 @@ from nccl_prof.analysis.filters import Filters
 from nccl_prof.analysis.metrics import BOUNDS_NS, Histogram, Metrics
 from nccl_prof.analysis.overview import LOSS_CAUSES
 from nccl_prof.diagnosis.findings import Diagnosis
-from nccl_prof.diagnosis.hang.pending_ops import oldest_wait_ns
+from nccl_prof.diagnosis.hang.standings import oldest_wait_ns
 from nccl_prof.diagnosis.registry import KINDS
 from nccl_prof.exports.output import Exported, Written, replacing
 from nccl_prof.exports.request import OpenTrace, Request

@@ -16,6 +16,7 @@ from nccl_prof.importers.plain_pickle import read_pickle
 from nccl_prof.importers.problems import DamagedError
 from nccl_prof.importers.registry import Capabilities, Importer, Unchecked
 from nccl_prof.importers.unpacking import Log, Stream
+from nccl_prof.reader.call_sites import Frame, call_site
 from nccl_prof.reader.tables import State
 
 _STATES = {"completed": State.DONE, "started": State.RUNNING, "scheduled": State.QUEUED}
@@ -23,6 +24,7 @@ _STATES = {"completed": State.DONE, "started": State.RUNNING, "scheduled": State
 _PEERS = re.compile(r"\d{1,7}(?:->|<-)(?P<peer>\d{1,7})")
 _KEYS = ("entries", "pg_config", "pg_status")
 _MAX_TENSORS = 4096
+_MAX_FRAMES = 256
 _BACKEND = re.compile(r"[\w-]{1,32}")
 # These do not communicate on a GPU. Any other backend, such as ncclx or xccl, is read like NCCL.
 _CPU_BACKENDS = ("gloo", "mpi", "fake")
@@ -67,7 +69,35 @@ def _total_bytes(shapes: list[object], dtypes: list[object]) -> int | None:
     return total
 
 
-def _parse_entry(raw: dict[str, Any], sizes: _TensorSizes, dropped: Counter[str]) -> Entry | None:
+def _site_of(frames: object) -> str | None:
+    return call_site(
+        Frame(
+            values.text(frame.get("name")) or "?",
+            values.text(frame.get("filename")) or "?",
+            values.integer(frame.get("line")) or 0,
+        )
+        for frame in map(values.mapping, values.sequence(frames)[:_MAX_FRAMES])
+    )
+
+
+class _Sites:
+    """Finds each record's line of code. A pickle may refer to one stack from many records."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, str | None] = {}
+
+    def of(self, frames: object) -> str | None:
+        """Take a list of frames that stays alive, or the text that `_contents` made of one."""
+        if not isinstance(frames, list):
+            return values.text(frames)
+        if id(frames) not in self._by_id:
+            self._by_id[id(frames)] = _site_of(frames)
+        return self._by_id[id(frames)]
+
+
+def _parse_entry(
+    raw: dict[str, Any], sizes: _TensorSizes, sites: _Sites, dropped: Counter[str]
+) -> Entry | None:
     """Convert one record of a dump. A record that is of no use is counted in `dropped` instead."""
     backend, _, name = (values.text(raw.get("profiling_name")) or "").partition(":")
     group = next(map(values.text, values.sequence(raw.get("process_group"))), None)
@@ -80,7 +110,8 @@ def _parse_entry(raw: dict[str, Any], sizes: _TensorSizes, dropped: Counter[str]
         dropped[f"of the {backend} backend"] += 1
         return None
     dtypes, ends = values.sequence(raw.get("input_dtypes")), _PEERS.search(name)
-    kind = OpSignature(torch_names.func_of(name), torch_names.dtype_of(next(iter(dtypes), None))[0])
+    dtype = torch_names.dtype_of(next(iter(dtypes), None))[0]
+    kind = OpSignature(torch_names.func_of(name), dtype, site=sites.of(raw.get("frames")))
     return Entry(
         group=group or str(values.integer(raw.get("pg_id"))),
         local_id=values.integer(raw.get("pg_id")),
@@ -102,13 +133,16 @@ def _parse_entry(raw: dict[str, Any], sizes: _TensorSizes, dropped: Counter[str]
 
 
 def _contents(stream: Stream) -> dict[str, Any]:
-    """Decode a dump in either format. JSON entries lose their stack frames, which are large."""
+    """Decode a dump in either format. Of the large stacks in JSON, only one line is kept."""
     if is_pickle(stream):
         return values.mapping(read_pickle(stream))
     document, contents = Document(stream), dict[str, Any]()
     for key in document.keys():  # noqa: SIM118 (it is no dict)
         if key == "entries" and document.peek() == "[":
-            contents[key] = [values.mapping(raw) | {"frames": None} for raw in document.items()]
+            contents[key] = [
+                raw | {"frames": _site_of(raw.get("frames"))}
+                for raw in map(values.mapping, document.items())
+            ]
         else:
             contents[key] = document.value()
     return contents
@@ -162,8 +196,8 @@ def read(log: Log) -> list[Dump]:
         )
         for name, config in configs.items()
     }
-    sizes = _TensorSizes()
-    entries = [entry for raw in records if (entry := _parse_entry(raw, sizes, log.dropped))]
+    sizes, sites = _TensorSizes(), _Sites()
+    entries = [entry for raw in records if (entry := _parse_entry(raw, sizes, sites, log.dropped))]
     if records and not entries:
         reason = log.dropped.most_common(1)[0][0]
         raise DamagedError(f"it holds no call to NCCL, and only records {reason}")

@@ -351,6 +351,7 @@ IMPORTER = Importer(
         unchecked=(
             ONLY_FINISHED_OPERATIONS,
             Unchecked(("slow_channel",), "Slow channels: the log has no channels."),
+            Unchecked(("mismatch",), "Mismatched calls: a profile does not pair them reliably."),
             NO_NETWORK_EVENTS,
         ),
     ),

@@ -40,6 +40,7 @@ class OpSignature:
     proto: str | None = None
     stream: int | None = None
     region: str | None = None
+    site: str | None = None
 
     @property
     def is_p2p(self) -> bool:

@@ -2,9 +2,10 @@
 
 import mmap
 import re
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+
+from nccl_prof.launch.processes import process_tree
 
 FIRST_WITH_PLUGINS = (2, 23)
 
@@ -34,23 +35,22 @@ def installed(library_path: str) -> Path | None:
     return next((path for folder in folders if (path := folder / "libnccl.so.2").is_file()), None)
 
 
-def _process_tree(pid: int) -> Iterator[int]:
-    yield pid
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in listing.read_text().split():
-            yield from _process_tree(int(child))
+def _loaded_in(pid: int) -> Path | None:
+    try:
+        maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
+    except OSError:
+        return None  # It has just ended, or is not ours to look at.
+    found = re.search(r" (/.*/lib[nr]ccl\.so[.\d]*)$", maps, re.MULTILINE)
+    return found and Path(found[1])
+
+
+def is_loaded_in(pid: int) -> bool:
+    return _loaded_in(pid) is not None
 
 
 def loaded_by(pid: int) -> Path | None:
     """Find the NCCL that a process, or one of its descendants on this host, has loaded."""
-    try:
-        for member in _process_tree(pid):
-            maps = Path(f"/proc/{member}/maps").read_text(errors="replace")
-            if found := re.search(r" (/.*/lib[nr]ccl\.so[.\d]*)$", maps, re.MULTILINE):
-                return Path(found[1])
-    except OSError:
-        pass  # It has just ended, or is not ours to look at.
-    return None
+    return next(filter(None, map(_loaded_in, process_tree(pid))), None)
 
 
 def format_version(version: Version) -> str:

@@ -12,7 +12,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +22,9 @@ from nccl_base.libraries import plugin_path
 from nccl_base.units import parse_ns
 from nccl_prof import _format
 from nccl_prof.launch import nccl_library, taping
+from nccl_prof.launch.exits import ExitWatch
 from nccl_prof.launch.launchers import RankInfo, find_rank_info, forward
+from nccl_prof.launch.processes import Watch
 from nccl_prof.launch.supervisor import signals_blocked, supervise
 
 if TYPE_CHECKING:
@@ -179,24 +181,48 @@ def _warn_of_hang(diagnosis: Diagnosis) -> None:
     warn(" ".join(finding.summary for finding in diagnosis.findings))
 
 
-def _watch_for_hangs(
-    trace: Path,
-    environment: dict[str, str],
-    timeout_ns: int | None,
-    on_hang: Callable[[Diagnosis], None],
-) -> contextlib.ExitStack:
-    """Start a thread that watches for hangs, if there is a timeout. The result stops it on exit."""
-    stack = contextlib.ExitStack()
-    if timeout_ns is None:
-        return stack
-    # Threads, and those that libraries start, must leave the job's signals to the supervisor.
-    with signals_blocked():
-        from nccl_prof.monitor.watch import HangWatch
+class _Observer:
+    """Watches the job's processes on this host. Only the leader looks for a hang and for NCCL."""
 
-        watch = HangWatch(trace, environment.get("NCCL_PROF_RUN"), timeout_ns, on_hang)
-        watch.start()
-    stack.callback(watch.finish)
-    return stack
+    def __init__(self, trace: Path, is_leader: bool) -> None:
+        self.nccl, self._exits = _NcclWatch(), ExitWatch(trace)
+        self._trace, self._is_leader = trace, is_leader
+        self._threads: list[Watch] = [self._exits]
+
+    def watch_for_hangs(
+        self, run_id: str | None, timeout_ns: int, on_hang: Callable[[Diagnosis], None]
+    ) -> None:
+        # Threads that libraries start as they are imported must leave the job's signals alone too.
+        with signals_blocked():
+            from nccl_prof.launch.hang_watch import HangWatch
+            from nccl_prof.launch.stacks import StackTaker
+
+        taker = StackTaker(self._trace, self._exits.local_processes)
+        self._threads.append(taker)
+        if self._is_leader:
+            self._threads.append(HangWatch(self._trace, run_id, timeout_ns, taker, on_hang))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with signals_blocked():  # The threads must leave the job's signals to the supervisor.
+            for thread in self._threads:
+                thread.start()
+        try:
+            yield
+        finally:
+            for thread in self._threads:
+                thread.finish()
+
+    def tick(self, pid: int) -> None:
+        self._exits.job_pid = pid
+        if self._is_leader:
+            self.nccl(pid)
+
+    def signalled(self, number: int) -> None:
+        self._exits.signalled(number)
+
+    def ended(self, pid: int, wait_status: int) -> None:
+        self._exits.add(pid, wait_status)
 
 
 def _parse_hang_timeout(hang_timeout: str | float | None) -> int | None:
@@ -223,7 +249,8 @@ def run(
 ) -> RunResult:
     """Run a command with the plugin loaded, around its launcher or inside it.
 
-    If its progress stops for `hang_timeout`, `on_hang` is called on another thread.
+    If its progress stops for `hang_timeout`, the ranks' stacks are taken, and `on_hang` is called
+    once on another thread.
     `gpu_metrics` is a list of metrics, or True for the default list.
     """
     if isinstance(command, str) or not command or not command[0]:
@@ -242,12 +269,14 @@ def run(
     earlier_files = _trace_files(trace)
 
     our_variables = [name for name in environment if name.startswith("NCCL_PROF")]
-    watch = _NcclWatch()
+    observer = _Observer(trace, is_leader)
+    if timeout_ns is not None:
+        observer.watch_for_hangs(environment.get("NCCL_PROF_RUN"), timeout_ns, on_hang)
     summary = problem = None
     try:
         launch = forward(list(command), environment, our_variables, warn)
-        with _watch_for_hangs(trace, environment, timeout_ns if is_leader else None, on_hang):
-            status = supervise(launch, environment, watch if is_leader else lambda _: None)
+        with observer.running():
+            status = supervise(launch, environment, observer)
     except OSError as error:
         status = (
             _STATUS_NOT_FOUND if isinstance(error, FileNotFoundError) else _STATUS_NOT_EXECUTABLE
@@ -257,11 +286,11 @@ def run(
     try:
         has_new_files = bool(_trace_files(trace) - earlier_files)
         # Inside a launcher, this job's other ranks may have written before we first looked.
-        others_wrote_first = bool(rank_info and earlier_files and watch.library)
+        others_wrote_first = bool(rank_info and earlier_files and observer.nccl.library)
         if is_leader and (has_new_files or others_wrote_first):
             summary = summarise(trace, environment.get("NCCL_PROF_RUN"), rank_info)
         elif is_leader and not problem:
-            reason = unwritable or _why_nothing_was_recorded(trace, watch.library, status)
+            reason = unwritable or _why_nothing_was_recorded(trace, observer.nccl.library, status)
             problem = f"nothing was recorded: {reason}"
     except Exception as error:  # Whatever goes wrong here, the job's exit status must get through.
         problem = str(error) if isinstance(error, Error) else f"there is no summary: {error!r}"

@@ -5,7 +5,8 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 from nccl_prof.launch.relay import Delivery, Relay
 from nccl_prof.launch.witnesses import Witnesses
@@ -32,6 +33,19 @@ _PASSED_ON = {
 _WATCHED = _PASSED_ON | {signal.SIGCHLD}
 _TICK_SECONDS = 0.2
 _TICK_WHILE_HOLDING_SECONDS = 0.02
+
+
+class Observer(Protocol):
+    """Is told what happens to the job. Its methods must return quickly."""
+
+    def tick(self, pid: int) -> None:
+        """Take the job's process id. This is called a few times a second."""
+
+    def signalled(self, number: int) -> None:
+        """Take a signal that was sent to us for the job."""
+
+    def ended(self, pid: int, wait_status: int) -> None:
+        """Take what `waitpid` gave for the job."""
 
 
 def _spawn(command: list[str], environment: Mapping[str, str], blocked: Iterable[int]) -> int:
@@ -71,13 +85,13 @@ class _Job:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.is_stopped = False
+        self.wait_status, self.is_stopped = 0, False
         self.exit_status: int | None = None  # As in a shell, death by signal N gives 128 + N.
 
     def poll(self) -> None:
         changed, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if changed:
-            self.is_stopped = os.WIFSTOPPED(status)
+            self.wait_status, self.is_stopped = status, os.WIFSTOPPED(status)
             if os.WIFEXITED(status):
                 self.exit_status = os.WEXITSTATUS(status)
             elif os.WIFSIGNALED(status):
@@ -108,7 +122,7 @@ def _stop_with(job: _Job) -> None:
         _take_pending({signal.SIGTSTP})
 
 
-def _wait_for(job: _Job, witnesses: Witnesses, tick: Callable[[int], None]) -> int:
+def _wait_for(job: _Job, witnesses: Witnesses, observer: Observer) -> int:
     """Pass on signals until the job has ended, and return its exit status."""
     relay = Relay()
     # We stop with the job only if we were asked to, as by Ctrl-Z. If a debugger or SIGSTOP stops
@@ -118,7 +132,7 @@ def _wait_for(job: _Job, witnesses: Witnesses, tick: Callable[[int], None]) -> i
         seconds = _TICK_WHILE_HOLDING_SECONDS if relay.is_holding else _TICK_SECONDS
         first = signal.sigtimedwait(_WATCHED, seconds)
         if first is None:
-            tick(job.pid)
+            observer.tick(job.pid)
         received = [first.si_signo] if first and first.si_signo in _PASSED_ON else []
         now = time.monotonic()
         witnessed = witnesses.report()
@@ -126,22 +140,21 @@ def _wait_for(job: _Job, witnesses: Witnesses, tick: Callable[[int], None]) -> i
         for delivery in relay.update(now, received, witnessed, job.shares_our_group()):
             job.send(delivery)
         for number in received:
+            observer.signalled(number)
             if number in (signal.SIGTSTP, signal.SIGCONT):
                 is_asked_to_stop = number == signal.SIGTSTP
         job.poll()
         if is_asked_to_stop and job.is_stopped and not relay.is_holding:
             is_asked_to_stop = False
             _stop_with(job)
+    observer.ended(job.pid, job.wait_status)
     return job.exit_status
 
 
-def supervise(
-    command: list[str], environment: Mapping[str, str], tick: Callable[[int], None]
-) -> int:
+def supervise(command: list[str], environment: Mapping[str, str], observer: Observer) -> int:
     """Run the job, and return its exit status as a shell would.
 
-    `tick` is called with the job's process id now and then. Raises OSError if the job cannot be
-    started.
+    Raises OSError if the job cannot be started.
     """
     with signals_blocked() as original_mask:
         try:
@@ -151,6 +164,6 @@ def supervise(
                 job = _Job(_spawn(command, environment, original_mask))
                 for number in early:
                     job.send(Delivery(number, to_group=False))
-                return _wait_for(job, witnesses, tick)
+                return _wait_for(job, witnesses, observer)
         finally:
             _take_pending()  # These were meant for the job, which has ended.

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from nccl_prof.analysis.activity import Activity
 from nccl_prof.analysis.facts import TraceFacts
@@ -10,6 +11,7 @@ from nccl_prof.analysis.totals import Totals
 from nccl_prof.pipeline.accumulator import update
 from nccl_prof.pipeline.following import Follower
 from nccl_prof.pipeline.window import Window
+from nccl_prof.reader.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,8 @@ class LiveJob:
         update(activity, preview)
         update(totals, preview)
         return Look(TraceFacts(pipeline.metadata(), totals, activity), preview)
+
+
+def end_of_job(path: Path, history_ns: int, run_id: str | None = None) -> LiveJob:
+    """Follow only a job's recent past. A look that comes later than that skips to the end."""
+    return LiveJob(Follower(path, Selection(history_ns, run_id=run_id), history_ns, may_skip=True))

@@ -37,6 +37,12 @@ def group_min(values: Array, group: Array, size: int = 0) -> Array:
     return _format.group_min(_int64(values), _int64(group), size)
 
 
+def group_last(values: Array, group: Array) -> Array:
+    """Return the value of each group's last row. No group may be empty."""
+    last: Array = values[group_max(np.arange(len(group)), group)]
+    return last
+
+
 def group_sum(values: Array, group: Array, size: int = 0) -> Array:
     return _format.group_sum(_int64(values), _int64(group), size)
 

@@ -93,7 +93,7 @@ class MemberIndex:
         self.is_sampled = any(first.count("sample") > 1 for first in firsts)
         self.n_members, self.n_workers = len(ids), len(workers)
         sources = {source.process.origin for source in survey.sources}
-        self.source = min(sources)
+        self.source, self.is_imported = min(sources), survey.is_imported
         self.is_tape, self.is_dump = "replay" in sources, self.source == "flight-recorder"
 
     def member_at(self, comm: Array, rank: Array) -> Array:

@@ -22,6 +22,9 @@ DTYPE_BYTES = {
 _PER_RANK = {"AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"}
 # No rank can finish one of these before every rank has started it.
 WAIT_FOR_ALL = ("AllReduce", "AllGather", "ReduceScatter")
+REDUCTIONS = ("AllReduce", "ReduceScatter", "Reduce")
+# Every rank must give these the same size.
+SAME_SIZE = (*WAIT_FOR_ALL, "Broadcast", "Reduce")
 _ROOTED = {"Broadcast", "Reduce", "Gather", "Scatter"}
 
 
@@ -49,6 +52,7 @@ class Shape:
     is_replay: bool = False
     is_copy_engine: bool = False
     is_symmetric: bool = False
+    site: str | None = None  # The line of code that made the call, if a log has it.
 
     @property
     def has_root(self) -> bool:

@@ -1,32 +1,55 @@
 """Prints findings to a terminal."""
 
-from nccl_base.units import format_bytes, named_ranks
-from nccl_prof.diagnosis.findings import Diagnosis, Finding, cost_of, verdict_of
-from nccl_prof.reporters.terminal import Terminal
+from nccl_base.units import format_ns, format_ranks
+from nccl_prof.diagnosis.findings import Diagnosis, Finding, RankGroup, cost_of, verdict_of
+from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
-_MAX_STANDINGS = 6
-_STATES = {"running": "is running", "queued": "has not started", "unfinished": "is unfinished"}
+_MAX_RANK_GROUPS = 8
+_MAX_RANKS_TEXT = 18
 
 
 def show_finding(terminal: Terminal, finding: Finding) -> None:
     terminal.paragraph(finding.summary, "yellow" if finding.kind == "data_quality" else "bold red")
     terminal.paragraph(finding.advice + cost_of(finding), label="  ")
-    standings = finding.evidence.get("oldest_unfinished", [])
-    for each in standings[:_MAX_STANDINGS]:
-        size = "" if each["bytes"] is None else f" of {format_bytes(each['bytes'])}"
-        seq = "" if each["seq"] is None else f" #{each['seq']}"
-        state = _STATES[each["state"]]
-        terminal.paragraph(
-            f"""On {named_ranks(each["ranks"])}, {each["func"]}{seq}{size} on """
-            f""""{each["comm"]}" {state}.""",
-            "dim",
-            "  ",
-        )
-    if len(standings) > _MAX_STANDINGS:
-        terminal.line(
-            f"  ... and {len(standings) - _MAX_STANDINGS:,} more, which --format json lists.",
-            "dim",
-        )
+
+
+def _ranks(group: RankGroup) -> str:
+    text = format_ranks(group.ranks)
+    return (
+        text
+        if len(text) <= _MAX_RANKS_TEXT
+        else f"{group.ranks[0]} and {len(group.ranks) - 1:,} more"
+    )
+
+
+def _call(group: RankGroup) -> str:
+    seq = "" if group.seq is None else f" #{group.seq}"
+    return MISSING if group.comm is None else f"{group.func or 'unknown'}{seq} on {group.comm}"
+
+
+def show_last_calls(terminal: Terminal, groups: list[RankGroup]) -> None:
+    """Print a row for each group of ranks, with its line of code below it if that is known."""
+    if not (shown := groups[:_MAX_RANK_GROUPS]):
+        return
+    columns = [
+        Column("ranks", [_ranks(each) for each in shown], left=True),
+        Column("last call", [_call(each) for each in shown], left=True),
+        Column("state", [each.state or MISSING for each in shown], left=True),
+    ]
+    if shown[0].process is not None:
+        columns += [
+            Column("process", [each.process or MISSING for each in shown], left=True),
+            Column("heartbeat", [format_ns(each.last_heartbeat_ns or 0) for each in shown]),
+        ]
+    heading, *rows = terminal.layout(columns)
+    terminal.blank()
+    terminal.line(heading, "bold")
+    for group, row in zip(shown, rows, strict=True):
+        terminal.line(row)
+        if group.place is not None:
+            terminal.line(f"  at {group.place}", "dim")
+    if n_more := len(groups) - len(shown):
+        terminal.line(f"... and {n_more:,} more groups, which --format json lists.", "dim")
 
 
 def show_diagnosis(
@@ -44,6 +67,8 @@ def show_diagnosis(
         terminal.paragraph(
             f"... and {len(findings) - limit:,} more, which diagnose --limit 0 shows."
         )
+    if with_quality or any(finding.kind == "hang" for finding in findings):
+        show_last_calls(terminal, diagnosis.last_calls)
     verdict = verdict_of(diagnosis)
     if verdict or with_quality:
         terminal.blank()

@@ -2,7 +2,7 @@
 
 from nccl_base.units import counted, format_bytes, format_ns
 from nccl_prof.analysis.live_summary import Snapshot
-from nccl_prof.reporters.findings import show_finding
+from nccl_prof.reporters.findings import show_finding, show_last_calls
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 _MAX_RATES = 10
@@ -25,6 +25,7 @@ def show_snapshot(terminal: Terminal, now: Snapshot) -> None:
     for finding in [*now.stuck, *now.slow[:_MAX_FINDINGS]]:
         terminal.blank()
         show_finding(terminal, finding)
+    show_last_calls(terminal, now.last_calls)
     terminal.blank()
     rates = now.rates[:_MAX_RATES]
     if not rates:

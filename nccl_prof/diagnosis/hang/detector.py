@@ -3,10 +3,9 @@
 from nccl_base.units import format_ns
 from nccl_prof.diagnosis.detector import Detector, DetectorResult, Record
 from nccl_prof.diagnosis.findings import Coverage
-from nccl_prof.diagnosis.hang.hangs import find_hangs
+from nccl_prof.diagnosis.hang.hangs import examine
 
 HANGS_CHECKED = Coverage(["hang"], True, "hangs")
-_NO_PROGRESS = Coverage(["hang"], False, "Hangs: NCCL reported no operation's progress.")
 # A job that has not exited has stopped if it makes no call for this long, and for this many times
 # its longest step.
 _MIN_IDLE_NS = 2 * 10**9
@@ -18,12 +17,19 @@ class Hangs(Detector):
 
     def result(self, record: Record) -> DetectorResult:
         facts, activity = record.facts, record.facts.activity
-        hangs = find_hangs(facts, self.question.hang_timeout_ns)
+        hung = examine(facts, self.question.hang_timeout_ns)
         has_progress = len(activity.unfinished) or (activity.latest["done_number"] >= 0).any()
-        is_checked = hangs or has_progress or facts.index.is_dump
+        blind_spot, doubts = hung.blind_spot, list(filter(None, [hung.doubt]))
+        if not (hung.findings or has_progress or facts.index.is_dump):
+            blind_spot = "NCCL reported no operation's progress."
         longest_ns = int(record.account.all_times.duration_ns.max(initial=0))
         has_stopped = facts.idle_ns > max(_MIN_IDLE_NS, _IDLE_STEPS * longest_ns)
-        doubts = []
         if has_stopped and not facts.metadata.has_exited and facts.log is None:
-            doubts.append(f"its calls stopped {format_ns(facts.idle_ns)} before the trace ends")
-        return DetectorResult(hangs, [HANGS_CHECKED if is_checked else _NO_PROGRESS], doubts)
+            doubts = [f"its calls stopped {format_ns(facts.idle_ns)} before the trace ends"]
+        elif hung.blind_spot:
+            doubts.append("it may be hung")
+        coverage = [
+            Coverage(["hang"], False, f"Hangs: {blind_spot}") if blind_spot else HANGS_CHECKED
+        ]
+        coverage += [Coverage([], False, f"Stacks and exits: {each}") for each in hung.problems]
+        return DetectorResult(hung.findings, coverage, doubts, last_calls=hung.last_calls)

@@ -295,7 +295,7 @@ def test_the_command_leads_with_the_finding_and_can_gate_on_it(replay):
 
 def test_with_no_finding_it_says_what_was_checked(replay):
     text = " ".join(cli("diagnose", replay(HEALTHY).path).stdout.split())
-    assert "No fault found. Checked for hangs, stragglers in" in text
+    assert "No fault found. Checked for hangs, mismatched calls, stragglers in" in text
 
 
 def test_ranks_that_take_turns_at_a_gpu_are_not_cleared(replay):

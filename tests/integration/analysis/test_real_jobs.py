@@ -12,11 +12,6 @@ from programs import FIELD, ROOT
 FOLDERS = [ROOT.parent / "shared" / "field", ROOT.parent / "shared" / "cases" / "verdicts", FIELD]
 JOBS = {path.parent.name: path.parent for each in FOLDERS for path in each.glob("*/truth.json")}
 TRUTHS = {name: json.loads((JOBS[name] / "truth.json").read_text()) for name in sorted(JOBS)}
-TRUTHS = {
-    name: truth
-    for name, truth in TRUTHS.items()
-    if not {"hang", "mismatch"} & {*truth.get("kinds", [])}
-}
 
 
 def jobs_with(key):

@@ -18,8 +18,8 @@ from programs import execute, rows
     [
         ("inspector", True, {"hang", "slow_link"}),
         ("inspector", False, {"hang", "slow_channel", "slow_link"}),
-        ("kineto", False, {"hang", "slow_channel", "slow_link"}),
-        ("flight-recorder", False, set(KINDS) - {"hang", "data_quality"}),
+        ("kineto", False, {"hang", "mismatch", "slow_channel", "slow_link"}),
+        ("flight-recorder", False, set(KINDS) - {"hang", "mismatch", "data_quality"}),
     ],
 )
 def test_a_source_declares_what_it_cannot_show(source, has_channels, kinds):

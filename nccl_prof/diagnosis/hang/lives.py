@@ -1,0 +1,149 @@
+"""Works out how each rank's process ended, or when it last gave a sign of life."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from nccl_prof.analysis.facts import TraceFacts
+from nccl_prof.reader import groups
+
+if TYPE_CHECKING:
+    from nccl_prof.reader.process_records import Exit, Stack
+
+# A process that has missed its heartbeats for this long is dead. The files of another host may
+# arrive late, so it gets longer.
+DEAD_NS, _DEAD_ON_SAME_HOST_NS = 30 * 10**9, 2 * 10**9
+# The plugin writes a heartbeat each second, so a silent process lived at most this much longer.
+_HEARTBEAT_NS = 1_100_000_000
+# A record that `run` made this long after the job's last write belongs to a later job.
+_MAX_RECORD_DELAY_NS = 10 * 10**9
+# People, schedulers and launchers end a job with these, so they show no fault of the process.
+_CANCELLING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+class Fate(Enum):
+    ALIVE = "alive"  # It was alive for as long as the others, as far as the files show.
+    SILENT = "silent"  # Its heartbeats stopped before the others' did, or it ended somehow.
+    EXITED = "exited"
+    CRASHED = "crashed"  # `run` saw it fail, or be killed by a signal that cancels no job.
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class Life:
+    fate: Fate
+    last_seen_ns: int
+    last_progress_ns: int  # When anything last started or ended on it.
+    ended_ns: tuple[int, int]  # If it has ended, that was between these two times.
+    exit: "Exit | None" = None
+    stack: "Stack | None" = None
+
+    @property
+    def was_killed(self) -> bool:
+        """Tell whether it was ended from outside, and not by its own watchdog or an exception."""
+        return self.exit is not None and self.exit.signal not in (None, signal.SIGABRT)
+
+
+def _from_heartbeats(facts: TraceFacts) -> Iterator[Life]:
+    metadata, moved_ns = facts.metadata, facts.activity.by_worker("moved_ns").tolist()
+    for mark in metadata.progress if metadata.losses else ():
+        if mark.mark == "last_finished" and mark.call_ns is not None:
+            moved_ns[mark.worker] = max(moved_ns[mark.worker], mark.call_ns)
+    by_time = sorted(metadata.processes, key=lambda process: process.last_seen_ns)
+    on_host_ns = {process.host: process.last_seen_ns for process in by_time}
+    for worker, time_ns in enumerate(moved_ns):
+        process, fate = metadata.process_of(worker), Fate.ALIVE
+        # The processes of a tape or a log count as alive until it ends.
+        is_timeless = facts.index.is_tape or facts.log is not None
+        seen_ns = metadata.last_seen_ns if is_timeless else process.last_seen_ns
+        if process.exited and facts.log is None:
+            fate = Fate.EXITED
+        elif (
+            metadata.last_seen_ns - seen_ns >= DEAD_NS
+            or on_host_ns[process.host] - seen_ns >= _DEAD_ON_SAME_HOST_NS
+        ):
+            fate = Fate.SILENT
+        progress_ns = time_ns if time_ns > groups.LOWEST else process.started_ns
+        latest_end_ns = seen_ns if process.exited else seen_ns + _HEARTBEAT_NS
+        yield Life(fate, seen_ns, progress_ns, (seen_ns, latest_end_ns))
+
+
+def _fate_of(exit: "Exit") -> Fate:
+    # A shell that ran the process gives 128 more than the signal.
+    if {exit.signal, (exit.status or 0) - 128}.intersection(_CANCELLING_SIGNALS):
+        return Fate.CANCELLED
+    return Fate.CRASHED if exit.signal or exit.status else Fate.EXITED
+
+
+class Lives:
+    def __init__(self, facts: TraceFacts) -> None:
+        self.of_worker = list(_from_heartbeats(facts))
+        self.cancelled_ns: int | None = None  # When `run` was told to end the job.
+        self.problems: list[str] = []
+        # Importing the reader of these files takes time, and few traces have any.
+        if any(facts.metadata.path.glob("*.processes.json")):
+            self._add_records(facts)
+
+    def _add_records(self, facts: TraceFacts) -> None:
+        from nccl_prof.reader.process_records import read_records
+
+        metadata, found = facts.metadata, read_records(facts.metadata.path)
+        self.problems = found.problems
+        workers = defaultdict(list)
+        for row in metadata.workers:
+            workers[row.host, row.pid].append(row.worker)
+
+        def on_timeline(unix_ns: int, worker: int, not_before_ns: int) -> int | None:
+            process = metadata.process_of(worker)
+            time_ns = unix_ns - process.last_seen_unix_ns + process.last_seen_ns
+            is_its = not_before_ns <= time_ns <= metadata.last_seen_ns + _MAX_RECORD_DELAY_NS
+            return time_ns if is_its else None
+
+        first_on_host = {host: own[0] for (host, _), own in workers.items()}
+        cancelled_ns = [
+            on_timeline(each.cancelled_unix_ns, first_on_host.get(each.host, 0), 0)
+            for each in found.files
+            if each.cancelled_unix_ns is not None
+        ]
+        self.cancelled_ns = min(filter(None, cancelled_ns), default=None)
+        for records in found.files:
+            for stack in records.stacks:
+                for worker in workers.get((records.host, stack.pid), ()):
+                    life = self.of_worker[worker]
+                    if on_timeline(stack.unix_ns, worker, life.last_progress_ns) is not None:
+                        self.of_worker[worker] = replace(life, stack=stack)
+            for exit in records.exits:
+                for worker in workers.get((records.host, exit.pid), ()):
+                    life = self.of_worker[worker]
+                    time_ns = on_timeline(exit.unix_ns, worker, life.last_seen_ns - _HEARTBEAT_NS)
+                    if time_ns is not None:
+                        self.of_worker[worker] = _with_exit(life, exit, time_ns)
+
+    def __getitem__(self, worker: int) -> Life:
+        return self.of_worker[worker]
+
+
+def _with_exit(life: Life, exit: "Exit", time_ns: int) -> Life:
+    if time_ns > life.ended_ns[1] + _DEAD_ON_SAME_HOST_NS and life.fate == Fate.SILENT:
+        return life  # It had frozen long before it was ended.
+    if exit.status is None and exit.signal is None:
+        fate = Fate.EXITED if life.fate == Fate.EXITED else Fate.SILENT
+        return replace(life, fate=fate, ended_ns=(time_ns, time_ns), exit=exit)
+    return replace(life, fate=_fate_of(exit), ended_ns=(time_ns, time_ns), exit=exit)
+
+
+def describe_fate(life: Life) -> str:
+    """Return text such as "killed by SIGKILL"."""
+    if life.exit is not None and life.exit.signal is not None:
+        names = {number.value: number.name for number in signal.Signals}
+        return f"killed by {names.get(life.exit.signal, f'signal {life.exit.signal}')}"
+    if life.exit is not None and life.exit.status:
+        return f"exited with status {life.exit.status}"
+    if life.exit is not None and life.fate == Fate.SILENT:
+        return "ended"
+    if life.stack is not None and life.stack.is_stopped:
+        return "stopped by a signal"
+    return {Fate.ALIVE: "alive", Fate.SILENT: "silent"}.get(life.fate, "exited")

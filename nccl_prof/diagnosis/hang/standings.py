@@ -1,0 +1,290 @@
+"""Gathers what a source knows about each rank's calls, in one form for traces, tapes and dumps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from nccl_prof.analysis.facts import TraceFacts
+from nccl_prof.diagnosis.hang.calls import Call, Key, Progress
+from nccl_prof.reader.columns import UNKNOWN, Columns, rows_of
+from nccl_prof.reader.metadata import TraceMetadata
+from nccl_prof.reader.tables import State
+
+_ALWAYS_KNOWN = ("member", "shape", "number", "peer", "enqueued")
+_MAYBE_UNKNOWN = ("seq", "bytes", "step", "call_ns", "start_ns")
+
+
+def calls_of(rows: Columns, metadata: TraceMetadata) -> Iterator[Call]:
+    """Make a call of each row. The rows have the columns of `Ops` that describe one."""
+    state, is_dump = rows["state"], metadata.index.is_dump
+    has_started = (state == State.RUNNING) | ((state == State.ABORTED) & (rows["n_channels"] > 0))
+    kinds = [Progress.FINISHED, Progress.CALLED, Progress.RUNNING]
+    kinds.append(Progress.UNFINISHED if is_dump else Progress.QUEUED)
+    kind = np.select([state == State.DONE, state == State.UNKNOWN, has_started], [0, 1, 2], 3)
+    columns = [*(rows[name] for name in _ALWAYS_KNOWN), kind, *(rows[n] for n in _MAYBE_UNKNOWN)]
+    for row in np.stack(columns, axis=1).tolist():
+        member, shape_number, number, peer, is_enqueued, progress = row[:6]
+        seq, size, step, call_ns, start_ns = (None if x == UNKNOWN else x for x in row[6:])
+        at, shape = metadata.members[member], metadata.shapes.all[shape_number]
+        yield Call(
+            worker=at.worker,
+            comm=at.comm,
+            rank=at.rank,
+            number=number,
+            func=shape.func,
+            seq=seq,
+            peer=peer if shape.is_p2p and peer >= 0 else None,
+            bytes=size,
+            call_ns=call_ns or 0,
+            progress=kinds[progress],
+            start_ns=start_ns,
+            root=peer if shape.has_root and peer >= 0 else None,
+            dtype=shape.dtype,
+            step=step,
+            region=shape.region,
+            site=shape.site,
+            is_counted_apart=not is_enqueued,
+        )
+
+
+def _unrecorded(facts: TraceFacts, recorded: list[Call]) -> Iterator[Call]:
+    """Yield the oldest unfinished calls that only the plugin's marks of progress know of.
+
+    Sampling or a full buffer left them out, or they lie before the part that was read.
+    """
+    metadata, latest = facts.metadata, facts.activity.latest
+    if not (with_losses := {loss.worker for loss in metadata.losses}):
+        return
+    known = {(call.worker, call.comm, call.number) for call in recorded}
+    members = {(row.worker, row.comm): row.member for row in metadata.members}
+    for mark in metadata.progress:
+        if mark.mark != "oldest_unfinished" or mark.worker not in with_losses:
+            continue
+        member, number = members[mark.worker, mark.comm], mark.number or 0
+        is_past = (
+            latest["started_number"][member] > number or latest["done_number"][member] == number
+        )
+        if not is_past and (mark.worker, mark.comm, number) not in known:
+            where = mark.worker, mark.comm, mark.rank, number
+            progress = Progress.RUNNING if mark.channels_started else Progress.QUEUED
+            yield Call(
+                *where, mark.func, mark.seq, mark.peer, mark.bytes, mark.call_ns or 0, progress
+            )
+
+
+def unfinished_calls(facts: TraceFacts) -> list[Call]:
+    """Return the calls that are known to be unfinished, by worker, communicator and age.
+
+    Calls that were aborted count too, unless their rank then went on with other work.
+    """
+    metadata, last_done_ns = facts.metadata, facts.activity.by_worker("done_call_ns")
+    calls = list(calls_of(vars(facts.activity.unfinished), metadata))
+    calls += _unrecorded(facts, calls)
+    recovered = {
+        (member.worker, member.comm)
+        for member in metadata.members
+        if member.closed_ns is not None and last_done_ns[member.worker] > member.closed_ns
+    }
+    calls = [call for call in calls if (call.worker, call.comm) not in recovered]
+    return sorted(calls, key=lambda call: (call.worker, call.comm, call.number, call.call_ns))
+
+
+def oldest_wait_ns(facts: TraceFacts) -> int:
+    """Return how long the oldest call that can still finish has waited, or 0."""
+    metadata = facts.metadata
+    still_open = {(each.worker, each.comm) for each in metadata.members if each.closed_ns is None}
+    calls = [call for call in unfinished_calls(facts) if (call.worker, call.comm) in still_open]
+    return max([0, *(metadata.process_of(c.worker).last_seen_ns - c.call_ns for c in calls)])
+
+
+class Standings:
+    """Says how far each rank had got when its record ended."""
+
+    def __init__(self, facts: TraceFacts, unfinished: list[Call]) -> None:
+        self.facts, self.index, metadata = facts, facts.index, facts.metadata
+        self.worker_of_rank: dict[int, dict[int, int]] = defaultdict(dict)  # By communicator.
+        for member in metadata.members:
+            self.worker_of_rank[member.comm][member.rank] = member.worker
+        self._with_losses = {loss.worker for loss in metadata.losses}
+        rows = facts.activity.last_passed.rows()
+        # For each worker and series: its last call that is not known to be unfinished, and how many
+        # of those it has made.
+        self._passed: dict[tuple[int, Key], Call] = {}
+        self._n_passed: dict[tuple[int, Key], int] = {}
+        for call, n_calls in zip(calls_of(rows, metadata), rows["n_calls"].tolist(), strict=True):
+            self._passed[call.worker, call.series] = call
+            self._n_passed[call.worker, call.series] = n_calls
+        self.pending: dict[int, list[Call]] = defaultdict(list)  # By worker, the oldest first.
+        for call in unfinished:
+            self.pending[call.worker].append(call)
+        if not self.index.is_dump:
+            self._add_calls_that_were_not_enqueued()
+            self._add_calls_that_cannot_have_finished()
+        self.pending = dict(self.pending)
+        for calls in self.pending.values():
+            calls.sort(key=lambda call: call.call_ns)
+
+    def _last_called(self) -> dict[Key, dict[int, Call]]:
+        """Return each worker's last call in each series."""
+        last: dict[Key, dict[int, Call]] = defaultdict(dict)
+        for call in [*self._passed.values(), *(c for own in self.pending.values() for c in own)]:
+            last[call.series][call.worker] = call
+        return last
+
+    def _add_calls_that_were_not_enqueued(self) -> None:
+        """Add calls that NCCL has not enqueued yet, as when it waits to make a connection.
+
+        Symmetric kernels are never enqueued either, but then all ranks have such calls.
+        """
+        last = self._last_called()
+        for series, apart in list(last.items()):
+            enqueued = last.get((*series[:-1], False), {}) if series[-1] else {}
+            is_next = all(
+                self._n_passed[worker, series] == 1
+                and call.seq == ((enqueued[worker].seq or 0) + 1 if worker in enqueued else 0)
+                for worker, call in apart.items()
+                if enqueued
+            )
+            if enqueued and is_next and enqueued.keys() - apart.keys():
+                for worker in apart:
+                    call = self._passed.pop((worker, series))
+                    self.pending[worker].append(replace(call, is_counted_apart=False))
+
+    def _add_calls_that_cannot_have_finished(self) -> None:
+        """Add calls that look finished or have no progress, but that some rank has never made."""
+        metadata = self.facts.metadata
+        if not metadata.is_complete:
+            return
+        is_running = {
+            call.worker
+            for own in self.pending.values()
+            for call in own
+            if call.start_ns is not None
+        }
+        for series, last in self._last_called().items():
+            first = next(iter(last.values()))
+            if any(call.seq is None for call in last.values()):
+                continue
+            # If the beginning was not read, a worker may have made a rare call before it.
+            seqs = [
+                last[worker].seq or 0 if worker in last else -1
+                for worker in self.needed(first)
+                if worker in last or not metadata.lacks_beginning
+            ]
+            for worker in last.keys() - is_running:
+                call = self._passed.get((worker, series))
+                # A small send finishes before its receive is called.
+                if call and (call.seq or 0) > min(seqs) and call.func != "Send":
+                    call = replace(call, seq=min(seqs) + 1, progress=Progress.CALLED, start_ns=None)
+                    if call.seq != self._passed[worker, series].seq:
+                        call = replace(call, bytes=None, dtype=None, root=None)
+                    self.pending[worker].append(call)
+
+    def n_needed(self, call: Call) -> int:
+        return self.index.comm_size[call.comm] if call.peer is None else 2
+
+    def needed(self, call: Call) -> list[int]:
+        """Return the recorded workers that must take part in a call."""
+        workers = self.worker_of_rank[call.comm]
+        if call.peer is None:
+            return list(workers.values())
+        return [workers[rank] for rank in {call.rank, call.peer} if rank in workers]
+
+    def waits_in(self, worker: int) -> list[Call]:
+        """Return the calls in which a worker is waiting. Its other pending calls are behind those.
+
+        Later collectives of a kernel wait for its first, while its sends and receives all run.
+        """
+        calls, busy_comms = [], set()
+        for call in self.pending.get(worker, ()):
+            is_first = call.peer is not None or call.comm not in busy_comms
+            busy_comms.add(call.comm)
+            if call.progress != Progress.QUEUED and call.peer != call.rank and is_first:
+                calls.append(call)
+            # In a dump, all that is known is that the oldest collective must finish first.
+            if self.index.is_dump and call.peer is None:
+                break
+        return calls[:1] + [c for c in calls[1:] if not self._is_behind(c, calls[0])]
+
+    def _is_behind(self, call: Call, first: Call) -> bool:
+        """Tell whether a dump's send or receive waits for an earlier one on its communicator."""
+        is_apart = call.seq is not None and call.seq != first.seq
+        return self.index.is_dump and call.comm == first.comm and is_apart
+
+    @cached_property
+    def _marks(self) -> dict[tuple[int, int], int]:
+        """Return how far each worker has got on each communicator, by the source's own counters.
+
+        That is a dump's last `seq`, or the last `number` that a trace with losses has passed.
+        """
+        marks: dict[tuple[int, int], int] = {}
+        for mark in self.facts.metadata.progress if self._with_losses or self.index.is_dump else ():
+            place = mark.worker, mark.comm
+            if self.index.is_dump:
+                marks[place] = mark.seq or 0
+            elif mark.worker in self._with_losses and mark.mark != "last_finished":
+                number = (mark.number or 0) - (mark.mark == "oldest_unfinished")
+                marks[place] = min(number, marks.get(place, number))
+        return marks
+
+    def reached(self, worker: int, comm: int) -> int:
+        return self._marks.get((worker, comm), -1)
+
+    def has_passed(self, worker: int, call: Call) -> bool:
+        """Tell whether a worker with no pending part in a call has already done its part."""
+        if call.seq is None:
+            return False
+        if self.index.is_dump and call.peer is not None:
+            # PyTorch counts a rank's sends and receives together, and they finish in that order.
+            later = (
+                c
+                for c in self.pending.get(worker, ())
+                if (c.comm, c.peer) == (call.comm, call.rank)
+            )
+            if (oldest := next(later, None)) and (oldest.seq or 0) > call.seq:
+                return True
+        place = call.seq if self.index.is_dump else call.number
+        has_place = call.peer is None and call.progress != Progress.CALLED
+        if has_place and self.reached(worker, call.comm) >= place:
+            return True
+        theirs, own = (self._passed.get((each, call.series)) for each in (worker, call.worker))
+        if theirs is None or theirs.seq is None or theirs.seq < call.seq:
+            return False
+        if own is None or (own.seq or 0) < call.seq:
+            return True
+        # Without kernel channels all replays of a graph have one `seq`, so their counts decide.
+        return self._n_passed[worker, call.series] > self._n_passed[call.worker, call.series]
+
+    def finished_part(self, worker: int, call: Call) -> Call | None:
+        """Return a worker's own part in a call, if that is the last of its kind that it passed."""
+        theirs = self._passed.get((worker, call.series))
+        return theirs if theirs is not None and theirs.seq == call.seq else None
+
+    def last_passed_on(self, comm: int) -> list[list[Call]]:
+        """Return a communicator's last passed calls, grouped with those that they had to meet."""
+        alike: dict[Key, list[Call]] = defaultdict(list)
+        for call in self._passed.values():
+            if call.comm == comm and call.seq is not None:
+                alike[call.key].append(call)
+        return list(alike.values())
+
+    @cached_property
+    def comms_with_messages(self) -> set[int]:
+        calls = [*self._passed.values(), *(call for own in self.pending.values() for call in own)]
+        return {call.comm for call in calls if call.func in ("Send", "Recv")}
+
+    def made_before(self, comm: int) -> set[tuple[str | None, int | None]]:
+        """Return the function and the size of each collective that finished on a communicator."""
+        rows, funcs = self.facts.activity.finished_calls.rows(), self.facts.metadata.shapes.funcs
+        rows = rows_of(rows, rows["comm"] == comm)
+        pairs = zip(rows["func"].tolist(), rows["bytes"].tolist(), strict=True)
+        return {(funcs[func], size) for func, size in pairs}
+
+    @cached_property
+    def last_calls(self) -> dict[int, Call]:
+        return {
+            call.worker: call for call in sorted(self._passed.values(), key=lambda c: c.call_ns)
+        }

@@ -1,0 +1,181 @@
+"""Builds the graph of who waits for whom, and finds where the waiting ends.
+
+Its nodes are workers and *meetings*. A meeting is a collective, or a send and its receive, that
+some worker is waiting in. A worker points to its meetings, and a meeting that is stuck points to
+the workers that have not come. What points to nothing else is the root of a hang.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nccl_prof.diagnosis.hang.calls import Call, Key, Progress
+from nccl_prof.diagnosis.hang.lives import Fate, Lives
+from nccl_prof.diagnosis.hang.standings import Standings
+
+MIN_STALL_NS = 2 * 10**9
+# A wait must be this many times the longest that the job has come through.
+TIMES_LONGEST_WAIT = 3
+# A tape ends with its last call, so all that shows is that a rank's call is overdue.
+_MIN_TAPE_STALL_NS = 1_000_000
+# A wait for a rank that has gone cannot end. It only has to outlast the job's cancellation.
+_MIN_WAIT_FOR_GONE_NS = 10**9
+# A rank may act on the signal that cancels the job this long before `run` notes it.
+_CANCELLATION_ERROR_NS = 200_000_000
+
+
+@dataclass(eq=False)
+class Meeting:
+    inside: list[Call] = field(default_factory=list)
+    behind: list[Call] = field(default_factory=list)  # These were made, and wait for earlier work.
+    finished: list[int] = field(default_factory=list)  # This and the next hold workers.
+    absent: list[int] = field(default_factory=list)
+    n_unrecorded: int = 0
+
+    @property
+    def call(self) -> Call:
+        return (self.inside or self.behind)[0]
+
+    @property
+    def lacking(self) -> list[int]:
+        return [call.worker for call in self.behind] + self.absent
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Is a set of nodes that wait for nothing outside it: one worker, one meeting, or a circle."""
+
+    workers: list[int]
+    meetings: list[Meeting]
+
+
+class WaitGraph:
+    def __init__(self, standings: Standings, lives: Lives, timeout_ns: int | None) -> None:
+        self.standings, self.lives, self.index = standings, lives, standings.index
+        self.has_timeout, self.usual_stall_ns = timeout_ns is not None, self._usual_stall_ns()
+        self.stall_ns = self.usual_stall_ns if timeout_ns is None else timeout_ns
+        self.closed_ns = {
+            (member.worker, member.comm): member.closed_ns
+            for member in standings.facts.metadata.members
+            if member.closed_ns is not None and not self.index.is_tape
+        }
+        self.meetings_of: dict[int, list[Meeting]] = defaultdict(list)
+        self.meetings = self._meetings()
+        self.stuck = [meeting for meeting in self.meetings.values() if self._is_stuck(meeting)]
+
+    def _usual_stall_ns(self) -> int:
+        activity = self.standings.facts.activity
+        if self.index.is_dump:
+            return 0  # A dump does not say how long anything has waited.
+        if self.index.is_tape:
+            return max(_MIN_TAPE_STALL_NS, TIMES_LONGEST_WAIT * activity.usual_pause_ns())
+        return max(MIN_STALL_NS, TIMES_LONGEST_WAIT * activity.longest_ns)
+
+    def key_of(self, call: Call) -> Key:
+        """Return a call's meeting. PyTorch counts all of a group's collectives together."""
+        return (call.comm, call.seq) if self.index.is_dump and call.peer is None else call.key
+
+    def _meetings(self) -> dict[Key, Meeting]:
+        standings, meetings = self.standings, defaultdict[Key, Meeting](Meeting)
+        for worker in standings.pending:
+            for call in standings.waits_in(worker):
+                meeting = meetings[self.key_of(call)]
+                if not meeting.inside or meeting.inside[-1].worker != worker:
+                    meeting.inside.append(call)
+                    self.meetings_of[worker].append(meeting)
+        for worker, calls in standings.pending.items():
+            seen = set(self.meetings_of.get(worker, ()))
+            for call in calls:
+                if (theirs := meetings.get(self.key_of(call))) and theirs not in seen:
+                    theirs.behind.append(call)
+                    seen.add(theirs)
+        for meeting in meetings.values():
+            came = {call.worker for call in meeting.inside + meeting.behind}
+            needed = standings.needed(meeting.call)
+            meeting.n_unrecorded = standings.n_needed(meeting.call) - len(needed)
+            for worker in (each for each in needed if each not in came):
+                has_passed = standings.has_passed(worker, meeting.call)
+                (meeting.finished if has_passed else meeting.absent).append(worker)
+        return dict(meetings)
+
+    def silence_ns(self, call: Call) -> int:
+        """Return how long a call has surely waited, with nothing else moving on its rank."""
+        life = self.lives[call.worker]
+        end_ns = self.closed_ns.get((call.worker, call.comm), life.last_seen_ns)
+        if self.index.is_tape:
+            return end_ns - call.call_ns
+        return end_ns - max(call.since_ns, life.last_progress_ns)
+
+    def waited_ns(self, meeting: Meeting) -> int:
+        return max(map(self.silence_ns, meeting.inside))
+
+    def has_gone(self, worker: int, comm: int) -> bool:
+        return self.lives[worker].fate != Fate.ALIVE or (worker, comm) in self.closed_ns
+
+    def gone_from(self, meeting: Meeting) -> list[int]:
+        """Return the workers that a meeting still needs, and that will never do their part."""
+        needed = [call.worker for call in meeting.inside] + meeting.lacking
+        return [worker for worker in needed if self.has_gone(worker, meeting.call.comm)]
+
+    def _is_stuck(self, meeting: Meeting) -> bool:
+        lives, comm = self.lives, meeting.call.comm
+        if self.index.is_dump or (waited_ns := self.waited_ns(meeting)) >= self.stall_ns:
+            return self.index.is_dump or not self._began_with_cancellation(meeting)
+        if self.has_timeout or self.index.is_tape or self._began_with_cancellation(meeting):
+            return False
+        fates = [lives[worker].fate for worker in self.gone_from(meeting)]
+        if Fate.CRASHED in fates:
+            return True
+        if Fate.SILENT in fates or any(self.has_gone(each, comm) for each in meeting.lacking):
+            # When a job is cancelled, its ranks all end in the same way.
+            is_minority = 0 < fates.count(Fate.EXITED) == len(fates) < len(meeting.inside)
+            return waited_ns >= _MIN_WAIT_FOR_GONE_NS or is_minority
+        # A rank that aborts after a long wait has given up, as PyTorch's watchdog does.
+        aborted = (call for call in meeting.inside if (call.worker, comm) in self.closed_ns)
+        return any(self.silence_ns(call) >= MIN_STALL_NS for call in aborted)
+
+    def _began_with_cancellation(self, meeting: Meeting) -> bool:
+        """Tell whether the job was cancelled before this wait had become too long."""
+        if (cancelled_ns := self.lives.cancelled_ns) is None:
+            return False
+        for life in (self.lives[each] for each in self.gone_from(meeting)):
+            # A launcher cancels the other ranks as soon as one has crashed.
+            margin_ns = 0 if life.fate == Fate.CRASHED else _CANCELLATION_ERROR_NS
+            if life.ended_ns[1] < cancelled_ns - margin_ns:
+                return False
+        return cancelled_ns - min(call.since_ns for call in meeting.inside) < self.stall_ns
+
+    def is_progress_hidden(self, worker: int) -> bool:
+        """Tell whether a worker may be waiting in its last call, for all that NCCL reports."""
+        call = self.standings.last_calls.get(worker)
+        return call is not None and call.progress == Progress.CALLED and call.peer != call.rank
+
+    def sinks(self, settled: set[Meeting | int]) -> Iterator[Sink]:
+        """Yield where the waiting ends. Nodes that are `settled` have been explained already."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        stuck = [meeting for meeting in self.stuck if meeting not in settled]
+        edges: list[tuple[Meeting | int, Meeting | int]] = [(each, each) for each in stuck]
+        edges += [(meeting, worker) for meeting in stuck for worker in meeting.lacking]
+        awaited = {worker for meeting in stuck for worker in meeting.lacking} - settled
+        edges += [(worker, each) for worker in awaited for each in self.meetings_of.get(worker, ())]
+        if not edges:
+            return
+        nodes = list(dict.fromkeys(node for edge in edges for node in edge))
+        number = {node: place for place, node in enumerate(nodes)}
+        # The graph routines of SciPy 1.11 need 32-bit indices, and give a wrong answer with others.
+        tails, heads = np.array([[number[node] for node in edge] for edge in edges], np.int32).T
+        graph = coo_array((np.ones(len(edges)), (tails, heads)), shape=(len(nodes), len(nodes)))
+        label = connected_components(graph, connection="strong")[1]
+        waiting = set(label[tails][label[tails] != label[heads]].tolist())
+        found: dict[int, Sink] = defaultdict(lambda: Sink([], []))
+        candidates = awaited | set(stuck)
+        for node, part in zip(nodes, label.tolist(), strict=True):
+            if part not in waiting and node in candidates and isinstance(node, int):
+                found[part].workers.append(node)
+            elif part not in waiting and node in candidates and isinstance(node, Meeting):
+                found[part].meetings.append(node)
+        yield from found.values()

@@ -1,0 +1,52 @@
+"""Finds a job's processes on this host, and defines the threads that watch them."""
+
+import contextlib
+import glob
+import re
+import socket
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from nccl_prof import _format
+
+
+def process_tree(pid: int) -> Iterator[int]:
+    """Yield a process and then its descendants. Any that end meanwhile are left out."""
+    yield pid
+    children: list[str] = []
+    with contextlib.suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                children += listing.read_text().split()
+    for child in children:
+        yield from process_tree(int(child))
+
+
+def stat_fields(pid: int) -> list[str]:
+    """Return the fields of /proc/PID/stat from the third on, or none if the process has gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def traced_pids(trace: Path) -> set[int]:
+    """Return the ids of this host's processes that have files in a trace. Some may have ended."""
+    # The plugin names its files HOST-PID-TOKEN.PART, and shortens the host's name in this way.
+    prefix = re.sub(r"[^!-.0-~]", "_", socket.gethostname()[:64]) + "-"
+    paths = trace.glob(f"{glob.escape(prefix)}*{_format.SUFFIX}")
+    words = (path.name.removeprefix(prefix).split("-") for path in paths)
+    return {int(each[0]) for each in words if len(each) == 2 and each[0].isdecimal()}
+
+
+class Watch(threading.Thread):
+    """Is a thread that runs beside the job, until `finish` is called."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.ended = threading.Event()
+
+    def finish(self) -> None:
+        self.ended.set()
+        self.join()

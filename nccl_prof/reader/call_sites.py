@@ -1,0 +1,34 @@
+"""Finds the line of a stack that a user would look at: the innermost one in their own code."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_INSTALLED = re.compile(r"(site|dist)-packages/|/lib/python3\.\d+/")
+_PYTORCH = re.compile(r"(^|/)(torch/|distributed_c10d\.py$|c10d_logger\.py$)")
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+    @property
+    def is_python(self) -> bool:
+        return self.file.endswith(".py") or self.file in ("<string>", "<stdin>")
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+def call_site(frames: Iterable[Frame]) -> str | None:
+    """Describe the best frame of a stack, whose innermost frame comes first.
+
+    If the whole program is installed as a package, that is the innermost frame outside PyTorch.
+    """
+    best = min(
+        (frame for frame in frames if frame.is_python),
+        key=lambda frame: (bool(_PYTORCH.search(frame.file)), bool(_INSTALLED.search(frame.file))),
+        default=None,
+    )
+    return None if best is None else str(best)
