@@ -1,13 +1,15 @@
 """Measures the memory and the time that large traces take, alone and under MPI."""
 
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import nccl_prof
-from measured import best_of, bytes_in, make_trace
+from measured import NCCL_PROF, best_of, bytes_in, make_trace
 from nccl_sim import Step, Workload
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -64,3 +66,16 @@ def test_mpi_ranks_with_a_core_each(tmp_path, tell):
         seconds[n] = min(took, seconds.get(n, took))
     tell("; ".join(f"{n}: {s:.1f} s, {seconds[1] / s:.2f}×" for n, s in seconds.items()))
     assert seconds[1] / seconds[2] >= 1.6
+
+
+@pytest.mark.parametrize("steps", [12, 100])
+def test_a_hang_among_16384_ranks_is_named_however_long_the_job_has_run(tmp_path, steps, tell):
+    faults = [f"hang,rank=7000,from_step={steps - 1}"]
+    nccl_prof.simulate("ddp", tmp_path, nodes=2048, steps=steps, faults=faults)
+    seconds, peak = best_of(3, "diagnose", tmp_path)
+    tell(f"a hang among 16,384 ranks, after {steps} steps: {seconds:.1f} s, {peak / 1e9:.2f} GB")
+    done = subprocess.run(
+        [NCCL_PROF, "diagnose", tmp_path, "--format", "json"], capture_output=True
+    )
+    assert [each["ranks"] for each in json.loads(done.stdout)["findings"]] == [[7000]]
+    assert seconds <= 10

@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <string_view>
 
@@ -32,7 +33,13 @@ nb::list to_list(const std::vector<std::string>& strings, size_t first) {
 
 nb::dict parse_fields(const nb::bytes& encoded) {
   nb::dict fields;
-  const auto name = [](Key key) { return nb::steal(PyUnicode_InternFromString(kKeyNames[static_cast<size_t>(key)])); };
+  // Each name is made once, and kept for good. A large job has millions of fields.
+  static std::array<PyObject*, std::size(kKeyNames)> names{};
+  const auto name = [](Key key) {
+    PyObject*& known = names.at(static_cast<size_t>(key));
+    known = known != nullptr ? known : PyUnicode_InternFromString(kKeyNames[static_cast<size_t>(key)]);
+    return nb::handle(known);
+  };
   read_fields(
       view(encoded), [&](Key key, int64_t value) { fields[name(key)] = value; },
       [&](Key key, std::string_view value) { fields[name(key)] = to_bytes(value); });

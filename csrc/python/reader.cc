@@ -14,6 +14,7 @@
 #include "reader/clock_fit.h"
 #include "reader/groups.h"
 #include "reader/replay.h"
+#include "reader/tail.h"
 #include "reader/worker_records.h"
 
 namespace nb = nanobind;
@@ -247,6 +248,7 @@ void define_reader(nb::module_& module) {
   nb::class_<WorkerRecords>(module, "WorkerRecords")
       .def(nb::init<std::shared_ptr<format::StreamDecoder>>())
       .def("set_members", &WorkerRecords::set_members)
+      .def("keep_latest", &WorkerRecords::keep_latest)
       .def_prop_ro("clock", &WorkerRecords::clock, nb::rv_policy::copy);
   module.def("factorize", factorize);
   module.def("group_max", by_group<reader::group_max>);
@@ -261,6 +263,8 @@ void define_reader(nb::module_& module) {
   module.def("copy_runs", copy_runs);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("fit_clock", fit_clock);
+  module.def("earliest_needed_ns",
+             [](format::StreamDecoder& decoder) { return reader::earliest_needed_ns(decoder.stream()); });
   module.def("collect", collect);
   module.def("release", release);
   module.def("summarise_channels", summarise_channels, nb::arg("n_channels"), nb::arg("start"), nb::arg("end"),

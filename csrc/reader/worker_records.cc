@@ -369,4 +369,25 @@ void WorkerRecords::release(size_t member, size_t n_rows, bool is_final) {
   release_anchors(records.anchors, records.ops.empty() ? kMaxSaneValue : sane(records.ops.front().host_ns));
 }
 
+void WorkerRecords::keep_latest(size_t n_kept) {
+  for (size_t member = 0; member < members_.size(); ++member) {
+    format::EventDecoder& decoder = members_[member]->decoder;
+    sort_and_cancel(decoder);
+    const Records& records = decoder.records;
+    int64_t last_started = 0;
+    int64_t first_open = INT64_MAX;
+    for (const ChannelRecord& channel : records.channels) {
+      last_started = std::max(last_started, channel.op);
+      first_open = std::min(first_open, channel.end == kUnknown ? channel.op : INT64_MAX);
+    }
+    size_t first = find_by_number(records.ops, std::min(last_started, first_open));
+    if (first < records.ops.size()) {
+      first -= std::min(first, static_cast<size_t>(std::max(records.ops[first].position, 0)));  // Its kernel's first.
+    } else if (!records.channels.empty()) {
+      continue;
+    }
+    release(member, first - std::min(first, n_kept), false);
+  }
+}
+
 }  // namespace ncclprof::reader

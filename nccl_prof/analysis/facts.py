@@ -8,7 +8,7 @@ from nccl_prof.analysis.totals import Totals
 from nccl_prof.importers.registry import Capabilities, capabilities_of
 from nccl_prof.reader.groups import LOWEST
 from nccl_prof.reader.member_index import MemberIndex
-from nccl_prof.reader.metadata import TraceMetadata
+from nccl_prof.reader.metadata import ProgressRow, TraceMetadata
 
 
 def _log_capabilities(index: MemberIndex) -> Capabilities | None:
@@ -54,12 +54,20 @@ class TraceFacts:
         unwatched = set(self.index.comm[~self.index.has_network].tolist())
         return {comm for comm in unwatched if (self.metadata.comms[comm].n_nodes or 0) > 1}
 
-    @property
+    @cached_property
+    def newer_marks(self) -> list[ProgressRow]:
+        """Return the plugin's marks of progress, for members whose operations may not tell all."""
+        metadata, started = self.metadata, self.activity.latest["started_number"]
+        if not metadata.is_complete or self.log is not None:
+            return metadata.progress
+        return metadata.progress_of(each for each in metadata.members if started[each.member] < 0)
+
+    @cached_property
     def idle_ns(self) -> int:
         """Return the time from the last progress of any operation to the last write."""
         metadata, latest = self.metadata, self.activity.latest
         times_ns = [*latest["moved_ns"].tolist(), *latest["call_ns"].tolist()]
-        times_ns += [mark.call_ns for mark in metadata.progress if mark.call_ns is not None]
+        times_ns += [mark.call_ns for mark in self.newer_marks if mark.call_ns is not None]
         started_ns = max(process.started_ns for process in metadata.processes)
         moved_ns = max((each for each in times_ns if each > LOWEST), default=started_ns)
         return max(metadata.last_seen_ns - int(moved_ns), 0)

@@ -90,7 +90,7 @@ class Neighbours:
     def summarise(self, window: Window) -> Columns:
         """Count the sends that were launched alone. Ranks that only swap data have none."""
         ops, rows = window.ops, np.flatnonzero(window.pattern == Pattern.PAIR)
-        is_alone = (ops.position[rows] == 0) & (np.append(ops.position, 0)[rows + 1] == 0)
+        is_alone = (ops.position[rows] == 0) & (np.pad(ops.position, (0, 1))[rows + 1] == 0)
         rows = rows[is_alone & window.shapes.is_send[ops.shape[rows]]]
         return self._sends.reduce(
             {"member": ops.member[rows], "peer": ops.peer[rows], "n": np.ones(len(rows), np.int64)}

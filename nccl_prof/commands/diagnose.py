@@ -1,5 +1,7 @@
 """The command `diagnose`."""
 
+import gc
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 from typer import Exit, Option
@@ -21,6 +23,7 @@ from nccl_prof.commands.options import (
     TraceArgument,
     UntilOption,
     fail_gate,
+    prepare_to_read,
     read_trace,
     show,
 )
@@ -73,9 +76,20 @@ def diagnose(
     """Name the rank, channel or link that is slow or hung, and what it cost."""
     from nccl_prof.diagnosis.findings import unchecked_kinds
     from nccl_prof.diagnosis.registry import KINDS
+    from nccl_prof.hang_at_end import hang_at_end
+    from nccl_prof.reporters.findings import show_diagnosis
     from nccl_prof.reporters.latency import show_findings
 
     gated = _parse_kinds(fail_on or [], KINDS)
+    is_whole = not (step or region or since or until or last or mpi)
+    if is_whole and (gated <= {"hang"} or gated == set(KINDS)):
+        reading = prepare_to_read(name, memory_limit)
+        gc.disable()  # Nearly all of the many objects that this makes stay alive until it ends.
+        stopped = hang_at_end(Path(trace), run, hang_timeout, reading["names"] or {})
+        if stopped is not None:
+            show(stopped, format, lambda terminal: show_diagnosis(terminal, stopped, limit))
+            raise Exit(1 if gated else 0)
+        gc.enable()
     opened = read_trace(
         trace,
         last=last,

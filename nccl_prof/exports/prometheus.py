@@ -25,7 +25,7 @@ from nccl_prof.monitor.live_metrics import LiveMetrics
 
 _DEFAULT_INTERVAL = "10s"
 _MIN_INTERVAL_NS = 100_000_000
-_KINDS_WITH_CULPRITS = ("hang", "straggler", "slow_link")
+_KINDS_WITH_CULPRITS = ("hang", "mismatch", "straggler", "slow_link")
 _BUCKET_LABELS = [*(f"{bound_ns / 1e9:g}" for bound_ns in BOUNDS_NS), "+Inf"]
 
 

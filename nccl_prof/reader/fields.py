@@ -13,6 +13,8 @@ MAX_SANE_VALUE = 2**61
 
 
 class Fields:
+    __slots__ = ("_values",)
+
     def __init__(self, encoded: bytes = b"") -> None:
         try:
             self._values: dict[str, Any] = _format.parse_fields(encoded)
@@ -52,12 +54,13 @@ class Fields:
 
     def small(self, key: str) -> int | None:
         """Return a rank, a size or a version, which must fit in a C int and not be negative."""
-        value = self.number(key)
-        return value if value is not None and 0 <= value < 2**31 else None
+        value = self._values.get(key)
+        return value if isinstance(value, int) and 0 <= value < 2**31 else None
 
     def count(self, key: str) -> int:
         """Return a counter, which is 0 if it is missing."""
-        return max(self.number(key) or 0, 0)
+        value = self._values.get(key)
+        return value if isinstance(value, int) and 0 < value < MAX_SANE_VALUE else 0
 
     def text(self, key: str) -> str | None:
         value = self._values.get(key)

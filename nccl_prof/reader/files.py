@@ -21,7 +21,7 @@ MAX_OTHER_ENTRIES = 100_000
 MAX_SEGMENT_BYTES = 32 << 20
 # A search for a segment reads this much at first, and more only if it finds none.
 _FIRST_WINDOW_BYTES = 8 << 10
-_NEAR_END_BYTES = 96 << 10  # A segment begins within this much of any file's end.
+_NEAR_END_BYTES = 72 << 10  # The last segment usually begins within this much of a file's end.
 _UNDERSTOOD = (
     "Also understood: NCCL Inspector logs, PyTorch profiler (Kineto) traces, and PyTorch flight "
     "recorder dumps as JSON or pickle; as a file, a folder, a gzip, or a tar archive by its name."
@@ -202,6 +202,17 @@ def _why_empty(path: Path, unreadable: list[Path]) -> str:
     )
 
 
+def _last_segment(part: Part) -> Part | None:
+    """Find a file's last whole segment with one read, if that is near its end."""
+    start = max(part.size - _NEAR_END_BYTES, part.offset + 1)
+    data = read_bytes(part.path, start, max(part.size - start, 0))
+    at = len(data)
+    while (at := data.rfind(_format.MAGIC, 0, at)) >= 0:
+        if found := first_segment(part.path, part.size, start + at):
+            return found
+    return part if start == part.offset + 1 else None
+
+
 def from_last(parts: list[Part], is_early: Callable[[Part, int], bool]) -> list[Part]:
     """Return a stream from the last of its segments that is early enough, or else all of it.
 
@@ -215,10 +226,12 @@ def from_last(parts: list[Part], is_early: Callable[[Part, int], bool]) -> list[
             bytes_after += best.size
             continue
         limit = best.size
+        # Most searches end at the last segment.
+        if last := _last_segment(best):
+            is_found = is_early(last, bytes_after + last.size - last.start)
+            best, limit = (last, last.offset) if is_found else (best, last.offset)
         while limit - best.offset > 1:
             middle = (best.offset + limit) // 2
-            if limit == best.size:  # Most searches end near the end, so the first try is there.
-                middle = max(middle, limit - _NEAR_END_BYTES)
             # A segment that begins after `limit` is known to be too late.
             found = first_segment(best.path, min(limit + _FIRST_WINDOW_BYTES, best.size), middle)
             found = found and replace(found, size=best.size)

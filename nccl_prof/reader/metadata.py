@@ -4,7 +4,7 @@ docs/tables.md describes each column. Each row class has the columns of the SQL 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -179,7 +179,7 @@ class TraceMetadata:
         self.workers = sorted((r for s in rows for r in s.workers), key=lambda r: r.worker)
         self.members = sorted((r for s in rows for r in s.members), key=lambda r: r.member)
         self._counters = {member: c for each in rows for member, c in each.counters.items()}
-        self._sources = survey.sources
+        self._sources, self._is_only_end = survey.sources, survey.is_only_end
         # This moves the times of `progress` onto the timeline, once the hosts are aligned.
         self.align_progress: Callable[[list[ProgressRow]], None] = lambda _: None
         self.losses = sorted((r for s in rows for r in s.losses), key=lambda r: r.worker)
@@ -190,9 +190,12 @@ class TraceMetadata:
     @cached_property
     def progress(self) -> list[ProgressRow]:
         """Return the plugin's marks of how far each member had got. Few analyses need them."""
+        return self.progress_of(self.members)
+
+    def progress_of(self, members: Iterable[MemberRow]) -> list[ProgressRow]:
         rows = [
             row
-            for member in self.members
+            for member in members
             for source in [self._sources[self.workers[member.worker].process]]
             for row in _progress_rows(
                 self._counters[member.member], member, self.comms[member.comm], source
@@ -217,7 +220,8 @@ class TraceMetadata:
     @property
     def lacks_beginning(self) -> bool:
         """Tell whether the job's first operations were evicted, or were not read."""
-        return any(loss.reason in ("evicted", "not_read") for loss in self.losses)
+        reasons = {loss.reason for loss in self.losses}
+        return self._is_only_end or not reasons.isdisjoint(("evicted", "not_read"))
 
     @property
     def has_exited(self) -> bool:

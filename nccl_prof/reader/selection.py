@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from nccl_base.team import Team
+from nccl_prof import _format
 from nccl_prof.reader.fields import Fields
 from nccl_prof.reader.files import Part, first_segment, from_last
-from nccl_prof.reader.streams import Stream, describe
+from nccl_prof.reader.streams import Stream, StreamReader, describe
 
 # A stream cannot be read from less than its last segment, which is up to about this long.
 _SEGMENT_BYTES = 64 << 10
+# This much of a segment nearly always shows that the calls from before it have finished.
+_FIRST_CALLS_BYTES = 2 << 10
 # A stretch is read with this much time to spare on each side. The hosts' clocks are not yet
 # aligned when it is chosen, and an operation is written some time after its call.
 _STRETCH_MARGIN_NS = 10 * 10**9
@@ -29,6 +32,8 @@ class Selection:
     # Read each of these streams, by its id, from this time on its own host's clock.
     resume_ns: Mapping[int | None, int] | None = None
     budget_bytes: int | None = None  # Read about this much in all, from the ends of the files.
+    # Read only the very end, and keep just the calls that may be unfinished and a few before them.
+    is_only_end: bool = False
     run_id: str | None = None  # If any process has this id, the others are left out.
 
     @property
@@ -45,12 +50,16 @@ def _stream_since(parts: list[Part], host_ns: int) -> Stream:
     return _stream_from(parts, lambda part, _: (part.process.number("begin_ns") or 0) <= host_ns)
 
 
+def _last_segment(parts: list[Part]) -> Stream:
+    return _stream_from(parts, lambda part, bytes_left: True)
+
+
 def _last_call_ns(parts: list[Part]) -> int:
     """Return the time of a process's last call, by its own host's clock.
 
     The process's last segment is enough, because each segment repeats the latest call before it.
     """
-    process = describe(_stream_from(parts, lambda part, bytes_left: True), with_events=True)
+    process = describe(_last_segment(parts), with_events=True)
     times_ns = [
         time_ns
         for context in process.contexts
@@ -63,6 +72,11 @@ def _last_call_ns(parts: list[Part]) -> int:
     return min(max(times_ns, default=process.last_write_ns), process.last_write_ns)
 
 
+def idle_ns(parts: list[Part]) -> int:
+    """Return the time from a process's last call to its last write."""
+    return describe(_last_segment(parts)).last_write_ns - _last_call_ns(parts)
+
+
 def _end_of_stream(parts: list[Part], last_ns: int) -> Stream:
     """Select the last stretch of time in which a process made calls.
 
@@ -70,6 +84,20 @@ def _end_of_stream(parts: list[Part], last_ns: int) -> Stream:
     on writing heartbeats. It uses the process's own clock, because hosts' wall clocks may disagree.
     """
     return _stream_since(parts, _last_call_ns(parts) - last_ns)
+
+
+def _very_end(parts: list[Part]) -> Stream:
+    """Select the last segment, and earlier ones only if they have calls that may be unfinished."""
+    stream = _last_segment(parts)
+    if not stream.skipped_start:
+        return stream
+    reader = StreamReader(stream, _format.Interner())
+    for n_bytes in (_FIRST_CALLS_BYTES, reader.n_unread_bytes):
+        reader.read(n_bytes)
+        needed_ns = _format.earliest_needed_ns(reader.decoder)
+        if needed_ns >= (stream.parts[0].process.number("begin_ns") or 0):
+            return stream
+    return _stream_since(parts, needed_ns)
 
 
 def _started_unix_ns(process: Fields) -> int:
@@ -108,6 +136,8 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
 def _select_stream(parts: list[Part], selection: Selection, n_streams: int) -> Stream:
     if (resume_ns := (selection.resume_ns or {}).get(parts[0].process.token("stream"))) is not None:
         return _stream_since(parts, resume_ns)
+    if selection.is_only_end:
+        return _very_end(parts)
     if selection.last_ns is not None:
         return _end_of_stream(parts, selection.last_ns)
     if selection.budget_bytes is not None:

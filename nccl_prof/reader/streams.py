@@ -243,10 +243,11 @@ class StreamReader:
     def describe(self) -> Process:
         """Return what the blocks so far say of the process and its contexts."""
         decoder, stream = self.decoder, self._stream
-        first = Fields(decoder.first_process) or stream.parts[0].process
+        first_block, last_block = decoder.first_process, decoder.last_process
+        first = Fields(first_block) or stream.parts[0].process
         process = Process(
             first=first,
-            last=Fields(decoder.last_process) or first,
+            last=first if last_block == first_block else Fields(last_block) or first,
             heartbeat=Fields(decoder.heartbeat),
             last_write_ns=decoder.last_write_ns * (abs(decoder.last_write_ns) < MAX_SANE_VALUE),
             damaged_bytes=decoder.damaged_bytes,

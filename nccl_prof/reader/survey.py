@@ -1,6 +1,6 @@
 """Finds out who took part in a run, in a quick first pass that decodes no event."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nccl_base.errors import Error
@@ -47,6 +47,7 @@ class Survey:
     listing: Listing
     is_imported: bool
     is_live: bool  # The files are being followed as they grow.
+    is_only_end: bool = False  # Only each member's latest operations are wanted.
 
 
 def _describe(stream: Stream, is_live: bool) -> Process:
@@ -127,7 +128,8 @@ def survey_files(
     }
     found = dict(sorted(pair for each in work.team.allgather(described) for pair in each.items()))
     own = {found[place][0]: stream for place, stream in streams.items()}
-    return _survey(path, run, dict(found.values()), own, listing, is_live)
+    survey = _survey(path, run, dict(found.values()), own, listing, is_live)
+    return replace(survey, is_only_end=selection.is_only_end)
 
 
 def survey_logs(path: Path, imported: Imported, run: int | None, work: Workspace) -> Survey:

@@ -30,6 +30,8 @@ from nccl_prof.reader.timing.screening import Screened, ShiftHistory, is_send_to
 from nccl_prof.reader.timing.settling import find_settled
 
 _GROUP_BYTES = 1 << 20
+# If only the end is wanted, a member keeps this many finished operations, of about so many bytes.
+_OPS_BEFORE_END, _END_BYTES = 8, 2 << 10
 # All processes together may keep this many bytes that have been read and not yet decoded.
 _MAX_AHEAD_BYTES = 128 << 20
 # All members together may hold back this many operations, and each at least the second number.
@@ -135,8 +137,11 @@ class TraceReader:
                 file = self._survey.streams[source].parts[0].path
                 raise Error(f"{file} was deleted or changed after the trace was opened.")
             self._details.take_from(source, reader.decoder)
+            for worker in source.workers if self._survey.is_only_end else ():
+                self._workers[worker].keep_latest(_OPS_BEFORE_END)
             group.append(source)
-            n_in_group += n_unread - reader.n_unread_bytes
+            n_read = n_unread - reader.n_unread_bytes
+            n_in_group += min(n_read, _END_BYTES) if self._survey.is_only_end else n_read
             if n_in_group >= _GROUP_BYTES or source is sources[-1]:
                 yield group
                 group, n_in_group = [], 0

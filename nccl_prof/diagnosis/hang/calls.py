@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from nccl_base.units import format_bytes
 from nccl_prof.reader.member_index import MemberIndex
@@ -27,8 +28,9 @@ def series_of(comm: int, rank: int, func: str | None, peer: int | None) -> Key:
     return comm, *((rank, peer) if func == "Send" else (peer, rank))
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
+    """Is a tuple because a large job has a million, and those are quick to make."""
+
     worker: int
     comm: int
     rank: int
@@ -68,7 +70,7 @@ class Call:
         if self.peer is None:
             return self
         func = "Recv" if self.func == "Send" else "Send"
-        return replace(self, func=func, rank=self.peer, peer=self.rank)
+        return self._replace(func=func, rank=self.peer, peer=self.rank)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Life:
 
 def _from_heartbeats(facts: TraceFacts) -> Iterator[Life]:
     metadata, moved_ns = facts.metadata, facts.activity.by_worker("moved_ns").tolist()
-    for mark in metadata.progress if metadata.losses else ():
+    for mark in facts.newer_marks:
         if mark.mark == "last_finished" and mark.call_ns is not None:
             moved_ns[mark.worker] = max(moved_ns[mark.worker], mark.call_ns)
     by_time = sorted(metadata.processes, key=lambda process: process.last_seen_ns)

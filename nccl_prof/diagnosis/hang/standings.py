@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -60,7 +59,7 @@ def _unrecorded(facts: TraceFacts, recorded: list[Call]) -> Iterator[Call]:
         return
     known = {(call.worker, call.comm, call.number) for call in recorded}
     members = {(row.worker, row.comm): row.member for row in metadata.members}
-    for mark in metadata.progress:
+    for mark in facts.newer_marks:
         if mark.mark != "oldest_unfinished" or mark.worker not in with_losses:
             continue
         member, number = members[mark.worker, mark.comm], mark.number or 0
@@ -151,7 +150,7 @@ class Standings:
             if enqueued and is_next and enqueued.keys() - apart.keys():
                 for worker in apart:
                     call = self._passed.pop((worker, series))
-                    self.pending[worker].append(replace(call, is_counted_apart=False))
+                    self.pending[worker].append(call._replace(is_counted_apart=False))
 
     def _add_calls_that_cannot_have_finished(self) -> None:
         """Add calls that look finished or have no progress, but that some rank has never made."""
@@ -178,9 +177,9 @@ class Standings:
                 call = self._passed.get((worker, series))
                 # A small send finishes before its receive is called.
                 if call and (call.seq or 0) > min(seqs) and call.func != "Send":
-                    call = replace(call, seq=min(seqs) + 1, progress=Progress.CALLED, start_ns=None)
+                    call = call._replace(seq=min(seqs) + 1, progress=Progress.CALLED, start_ns=None)
                     if call.seq != self._passed[worker, series].seq:
-                        call = replace(call, bytes=None, dtype=None, root=None)
+                        call = call._replace(bytes=None, dtype=None, root=None)
                     self.pending[worker].append(call)
 
     def n_needed(self, call: Call) -> int:
@@ -221,13 +220,18 @@ class Standings:
         That is a dump's last `seq`, or the last `number` that a trace with losses has passed.
         """
         marks: dict[tuple[int, int], int] = {}
-        for mark in self.facts.metadata.progress if self._with_losses or self.index.is_dump else ():
+        for mark in self.facts.newer_marks:
             place = mark.worker, mark.comm
             if self.index.is_dump:
                 marks[place] = mark.seq or 0
             elif mark.worker in self._with_losses and mark.mark != "last_finished":
                 number = (mark.number or 0) - (mark.mark == "oldest_unfinished")
                 marks[place] = min(number, marks.get(place, number))
+        # A rank whose records are whole has passed what came before its last finished call.
+        numbers = self.facts.activity.latest["done_number"].tolist()
+        for at in self.facts.metadata.members if self.facts.metadata.lacks_beginning else ():
+            if at.comm not in self.comms_with_messages:
+                marks.setdefault((at.worker, at.comm), numbers[at.member])
         return marks
 
     def reached(self, worker: int, comm: int) -> int:

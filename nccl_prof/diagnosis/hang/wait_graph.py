@@ -14,6 +14,7 @@ import numpy as np
 from nccl_prof.diagnosis.hang.calls import Call, Key, Progress
 from nccl_prof.diagnosis.hang.lives import Fate, Lives
 from nccl_prof.diagnosis.hang.standings import Standings
+from nccl_prof.reader.columns import Array
 
 MIN_STALL_NS = 2 * 10**9
 # A wait must be this many times the longest that the job has come through.
@@ -49,6 +50,16 @@ class Sink:
 
     workers: list[int]
     meetings: list[Meeting]
+
+
+def _strong_components(n_nodes: int, tails: Array, heads: Array) -> Array:
+    """Give one label to the nodes that can all reach each other."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(len(tails)), (tails, heads)), shape=(n_nodes, n_nodes))
+    label: Array = connected_components(graph, connection="strong")[1]
+    return label
 
 
 class WaitGraph:
@@ -154,9 +165,6 @@ class WaitGraph:
 
     def sinks(self, settled: set[Meeting | int]) -> Iterator[Sink]:
         """Yield where the waiting ends. Nodes that are `settled` have been explained already."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         stuck = [meeting for meeting in self.stuck if meeting not in settled]
         edges: list[tuple[Meeting | int, Meeting | int]] = [(each, each) for each in stuck]
         edges += [(meeting, worker) for meeting in stuck for worker in meeting.lacking]
@@ -168,8 +176,11 @@ class WaitGraph:
         number = {node: place for place, node in enumerate(nodes)}
         # The graph routines of SciPy 1.11 need 32-bit indices, and give a wrong answer with others.
         tails, heads = np.array([[number[node] for node in edge] for edge in edges], np.int32).T
-        graph = coo_array((np.ones(len(edges)), (tails, heads)), shape=(len(nodes), len(nodes)))
-        label = connected_components(graph, connection="strong")[1]
+        # There can be a circle only if a worker that is waited for is itself waiting.
+        may_circle = not awaited.isdisjoint(self.meetings_of)
+        label = (
+            _strong_components(len(nodes), tails, heads) if may_circle else np.arange(len(nodes))
+        )
         waiting = set(label[tails][label[tails] != label[heads]].tolist())
         found: dict[int, Sink] = defaultdict(lambda: Sink([], []))
         candidates = awaited | set(stuck)

@@ -27,8 +27,9 @@ _MAX_FINDINGS = 20
 _MAX_ROWS = 2000
 _MAX_LISTED = 12
 # For each kind of finding: the id of the section with its evidence, and the text of the link to it.
+_TIMELINE = ("timeline", "the timeline")
+# A finding of any other kind links to the timeline.
 _CHARTS = {
-    "hang": ("timeline", "the timeline"),
     "straggler": ("lateness", "lateness by rank"),
     "slow_stage": ("lateness", "lateness by rank"),
     "imbalance": ("lateness", "lateness by rank"),
@@ -73,7 +74,7 @@ def _card(finding: Finding) -> dict[str, object]:
     return {
         "finding": finding,
         "cost": cost_of(finding),
-        "chart": _CHARTS[finding.kind],
+        "chart": _CHARTS.get(finding.kind, _TIMELINE),
         "facts": {
             key.removesuffix("_ns").replace("_", " "): _format_evidence(key, value)
             for key, value in facts.items()

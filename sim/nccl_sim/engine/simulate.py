@@ -152,8 +152,7 @@ def run_scenario(
                 what=f"ran the simulation with {library.name}",
                 advice=_CHECK_PLUGIN_ADVICE if plugin else "",
             )
-        if folder is not None and holds_a_run(folder):
-            trace = folder
+            trace = folder if holds_a_run(staging_folder) else None
     else:
         raise Error(
             f"{config.shown(plugin)} is not a plugin: give a path, or an instance of Plugin."
