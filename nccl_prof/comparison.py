@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from nccl_base.errors import Error
+from nccl_base.units import format_ns
+from nccl_base.wall_clock import format_wall_clock
 from nccl_prof.analysis.comparison import Comparison, Medians, Side, compare
 from nccl_prof.analysis.filters import LAST_STEP, Filters
 from nccl_prof.analysis.step_comparison import step_medians
@@ -71,6 +73,13 @@ def diff(
         # Steps are counted from the start, so all of the trace must be read.
         with opened(before, None, None, names=names) as trace:
             old, new = (_side(trace, stretch | half) for half in halves)
+            if not (old.medians and new.medians):
+                span = format_ns(trace.overview.duration_ns)
+                began = format_wall_clock(old.facts.unix_ns(0))
+                raise Error(
+                    "one side of the split has no timed operation. "
+                    f"The run began at {began}, and lasted {span}."
+                )
     elif (split, split_step) != (None, None):
         raise Error("--split and --split-step compare two periods of one trace. Give only one.")
     else:

@@ -154,7 +154,7 @@ def compare(before: Side, after: Side, fail_over: float | None, ends_hung: bool)
     problem = None
     if ends_hung:
         problem = (
-            "The second job is hung, and `nccl-prof diagnose` says where. "
+            "The second job is hung or has crashed, and `nccl-prof diagnose` says where. "
             "Only what finished is compared."
         )
     elif not operations:

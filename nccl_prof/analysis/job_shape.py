@@ -177,11 +177,13 @@ def describe_job(
     if n_stages > 1 and (is_dimension & reduces & (size < index.n_workers)).any():
         is_dimension &= (size < index.n_workers) | (calls[:, Use.SEND_RECV] > 0)
     roles = _roles(calls, sizes, is_dimension, n_stages > 1)
-    families = []
+    families, n_uses = [], Counter[str]()
     for number, role in enumerate(roles):
         comms = np.flatnonzero(family == number).tolist()
         names = [index.comm_name[comm] for comm in comms]
         name = _shared_name(names[0]) or role or names[0]
+        n_uses[name] += 1
+        name += f"#{n_uses[name]}" if n_uses[name] > 1 else ""
         families.append(Family(name, role, len(comms), index.comm_size[comms[0]], names))
     degrees = {each.role: each.n_ranks for each in families}
     if "pp" in degrees:

@@ -33,6 +33,12 @@ class Median(NamedTuple):
         (quantiles,) = interval_quantiles(np.array([len(values)]))
         return cls(len(values), *np.quantile(values, quantiles).tolist())
 
+    @classmethod
+    def mean_of(cls, values: Array) -> "Median":
+        """Put the mean in the median's place. Unlike a median, it feels rare long values."""
+        mean, error = float(values.mean()), _Z * float(values.std()) / len(values) ** 0.5
+        return cls(len(values), mean, mean - error, mean + error)
+
 
 def verdict_on(old: Median, new: Median, whole: float, is_time: bool = True) -> str:
     """Return slower, faster, same or too_few. A change must be a noticeable share of `whole`."""

@@ -31,7 +31,7 @@ _MAX_WARNINGS = 5
 # This is enough to name the first few, however large a damaged communicator claims to be.
 _MAX_MISSING_RANKS = 100_000
 _WHY_UNTIMED = {
-    Untimed.NO_PROGRESS: "NCCL reported no progress for them",
+    Untimed.NO_PROGRESS: "NCCL reported no progress",
     Untimed.SEND_TO_SELF: "a send to self has no channel",
     Untimed.COPY_ENGINE: "they ran on the copy engine",
     Untimed.NO_KERNEL_CHANNELS: "with no kernel channels, only work that crosses the network can "

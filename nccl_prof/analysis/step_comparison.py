@@ -14,8 +14,8 @@ _PARTS = ("own_ns", "waiting_ns", "transfer_ns")
 
 @dataclass(frozen=True)
 class StepChange:
-    # One of step_ns, own_ns, waiting_ns, transfer_ns, calls and bytes. All but the first are means
-    # over the ranks.
+    # One of step_ns, own_ns, waiting_ns, transfer_ns, calls and bytes, of which all but the first
+    # are means over the ranks. For mean_step_ns, the two p50 fields hold the mean over the steps.
     measure: str
     n_before: int
     n_after: int
@@ -38,6 +38,7 @@ def step_medians(account: Account) -> dict[str, Median]:
     is_timed = 2 * account.usage.n_untimed.sum() < account.usage.n_calls.sum()
     return {
         "step_ns": Median.of(times.duration_ns[times.step > 0]),
+        "mean_step_ns": Median.mean_of(times.duration_ns[times.step > 0]),
         **{name: of_mean_rank(getattr(cells, name)) for name in _PARTS if is_timed},
         "calls": of_mean_rank(cells.n_kernels),
         "bytes": of_mean_rank(cells.bytes),

@@ -26,14 +26,13 @@ from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import REDUCTIONS, SAME_SIZE
 from nccl_prof.reader.tables import Ops, State
 
-# Of each window, this many mismatches are kept to be described. The rest are only counted.
-_MAX_KEPT = 8
+# Past this many calls, further mismatches are only counted.
 _MAX_KEPT_ROWS = 200_000
 
 
 @dataclass(frozen=True)
 class _Summary:
-    ops: Ops  # These are all the calls of the first few collectives or messages that disagree.
+    ops: Ops  # These are all the calls of each communicator's first mismatch.
     comm: Array  # This has a value for each one that disagrees.
 
 
@@ -97,9 +96,10 @@ class Mismatches(Detector):
         keys = OpKeys(*(getattr(window.ops, name)[rows] for name in OpKeys.names()))
         group = groups.factorize(*series_keys(keys, window.index, window.shapes), keys.seq)
         sure = np.flatnonzero(_can_be_compared(window, rows, group))
-        first = sure[np.argsort(groups.group_min(keys.call_ns, group)[sure], kind="stable")]
+        sure = sure[np.argsort(groups.group_min(keys.call_ns, group)[sure], kind="stable")]
         comm = groups.group_max(window.comm[rows], group)[sure]
-        return _Summary(window.ops.take(rows[np.isin(group, first[:_MAX_KEPT])]), comm)
+        first = sure[groups.ordinals(comm) == 0]
+        return _Summary(window.ops.take(rows[np.isin(group, first)]), comm)
 
     def add(self, summary: _Summary | None) -> None:
         if summary is not None:

@@ -14,12 +14,13 @@ import time
 import uuid
 from pathlib import Path
 
+from nccl_base.signals import CANCELLING_SIGNALS
 from nccl_prof.launch.processes import Watch, process_tree, stat_fields, traced_pids
 
 _SCAN_SECONDS, _LAST_EXITS_SECONDS = 1.0, 0.3
 _POLL_MILLISECONDS = 50
+_SAME_CANCELLATION_NS = 60 * 10**9
 _MAX_WATCHED, _MAX_REMEMBERED = 256, 4096
-_CANCELLING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 # These are places in the result of `stat_fields`.
 _STATE, _EXIT_CODE = 0, 49
 
@@ -39,7 +40,9 @@ class ExitWatch(Watch):
         return [] if self.job_pid is None else list(process_tree(self.job_pid))
 
     def signalled(self, number: int) -> None:
-        if number in _CANCELLING_SIGNALS and self._cancelled_unix_ns is None:
+        """Note a signal that cancels the job, unless it is ignored or only repeats the last."""
+        is_new = time.time_ns() - (self._cancelled_unix_ns or 0) > _SAME_CANCELLATION_NS
+        if number in CANCELLING_SIGNALS and signal.getsignal(number) != signal.SIG_IGN and is_new:
             self._cancelled_unix_ns, self._has_news = time.time_ns(), True
 
     def add(self, pid: int, wait_status: int | None) -> None:

@@ -1,5 +1,7 @@
 """Watches a job for `run --hang-timeout`, and tells once of each time that its progress stops."""
 
+import contextlib
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -7,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from nccl_base.errors import Error
+from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.diagnosis.findings import Coverage, Diagnosis, make_diagnosis
 from nccl_prof.diagnosis.hang.detector import HANGS_CHECKED
 from nccl_prof.diagnosis.hang.hangs import Hung, examine
 from nccl_prof.diagnosis.hang.lives import DEAD_NS
-from nccl_prof.diagnosis.hang.stacks import hang_in_set_up, is_making_communicator
+from nccl_prof.diagnosis.hang.stacks import hang_in_set_up, is_in_set_up
 from nccl_prof.diagnosis.hang.standings import oldest_wait_ns
-from nccl_prof.launch.processes import Watch
+from nccl_prof.launch.processes import Watch, warn
 from nccl_prof.launch.stacks import StackTaker
 from nccl_prof.monitor.live_job import end_of_job
 from nccl_prof.reader.process_records import Stack
@@ -21,8 +24,17 @@ from nccl_prof.reader.selection import HANG_HISTORY_NS
 
 # The plugin writes a heartbeat this often, and only that shows that time has passed.
 _BEAT_SECONDS = 1.0
+_MAX_SILENT_SECONDS = 3 * _BEAT_SECONDS
 # Other hosts get this long to store their stacks.
 _OTHER_HOSTS_SECONDS = 4.0
+
+
+def _latest_write(facts: TraceFacts) -> int:
+    return max(process.last_seen_unix_ns for process in facts.metadata.processes)
+
+
+def _problems(stacks: list[Stack]) -> list[str]:
+    return list(dict.fromkeys(stack.problem for stack in stacks if stack.problem))
 
 
 class HangWatch(Watch):
@@ -39,39 +51,61 @@ class HangWatch(Watch):
         # A look at the very end is cheap. The recent past is read only once something has waited.
         self._very_end = end_of_job(trace, 0, run_id)
         self._recent_past = end_of_job(trace, timeout_ns + HANG_HISTORY_NS, run_id)
-        self._has_told = False
-        # The last stacks of this stop showed no rank that was making a communicator. One that is
-        # seen next may have only just begun. The job's start counts as such a time.
+        self._has_told = False  # This stop has been reported.
+        # The last stacks showed no rank that was making a communicator, or the job has only begun.
+        # So one that is seen next may have just started on it, and gets another timeout.
         self._was_idle = True
+        self._last_write = 0  # The Unix time of the latest write that has been seen.
+        self._last_write_seen_at = -math.inf
 
     def run(self) -> None:
-        seconds = self._timeout_ns / 1e9
-        while not self.ended.wait(max(seconds, _BEAT_SECONDS / 2)):
+        seconds, has_warned = 0.0, False
+        with contextlib.suppress(Exception):
+            self._last_write = _latest_write(self._very_end.look().facts)  # An earlier job's.
+        while not self.ended.wait(max(seconds or self._timeout_ns / 1e9, _BEAT_SECONDS / 2)):
             try:
-                seconds = self._look()
-            except Error:
-                seconds = self._look_before_any_call()
+                facts = self._live_facts()
+                seconds = self._look_at_stacks() if facts is None else self._look_at(facts)
+            except Exception as error:  # A file system's hiccup must not end the watch.
+                if not has_warned:
+                    warn(f"the look for a hang failed: {error!r}")
+                seconds, has_warned = 0, True
+
+    def _live_facts(self) -> TraceFacts | None:
+        """Return the end of the trace, or None if no process is writing to it."""
+        try:
+            facts = self._very_end.look().facts
+        except Error:
+            return None  # Nothing has been written yet.
+        now, was_seen_at = time.monotonic(), self._last_write_seen_at
+        if (latest := _latest_write(facts)) != self._last_write:
+            self._last_write, self._last_write_seen_at = latest, now
+        elif now - was_seen_at > _MAX_SILENT_SECONDS:
+            if was_seen_at > -math.inf:
+                # The ranks have gone. If the launcher starts new ones, their stop is another one.
+                self._has_told, self._was_idle, self._last_write_seen_at = False, True, -math.inf
+            return None
+        return facts
 
     def _report(self, hung: Hung, stacks: list[Stack]) -> None:
-        problems = dict.fromkeys(stack.problem for stack in stacks if stack.problem)
+        # A culprit's finding says itself why it has no stack.
+        problems = [] if hung.findings[0].ranks else _problems(stacks)
         coverage = [Coverage([], False, f"A rank has no stack: {each}") for each in problems]
         self._has_told = True
         self._tell(
             make_diagnosis(hung.findings, [HANGS_CHECKED, *coverage], last_calls=hung.last_calls)
         )
 
-    def _has_been_setting_up(self, stacks: list[Stack]) -> bool:
-        """Tell whether some rank may have been making a communicator for a whole timeout."""
-        was_idle, self._was_idle = self._was_idle, not any(map(is_making_communicator, stacks))
-        return not was_idle and not self._was_idle
-
-    def _look_before_any_call(self) -> float:
+    def _look_at_stacks(self) -> float:
         """Look for a hang while the first communicator is made, when there is no trace to read."""
-        if not self._has_told and self._has_been_setting_up(stacks := self._taker.take()):
+        if not self._has_told:
+            stacks = self._taker.take()
             by_rank = {stack.rank: stack for stack in stacks if stack.rank is not None}
-            if finding := hang_in_set_up(by_rank, set(by_rank)):
+            finding = hang_in_set_up(by_rank, set(by_rank))
+            if finding is not None and not self._was_idle:
                 hosts = [socket.gethostname()] if finding.ranks else []
                 self._report(Hung([replace(finding, hosts=hosts)]), stacks)
+            self._was_idle = finding is None
         return self._timeout_ns / 1e9
 
     def _take_stacks(self, has_other_hosts: bool) -> list[Stack]:
@@ -83,10 +117,9 @@ class HangWatch(Watch):
             self.ended.wait(deadline - time.monotonic())
         return stacks
 
-    def _look(self) -> float:
+    def _look_at(self, facts: TraceFacts) -> float:
         """Report any new hang, and return the seconds to wait before looking again."""
-        facts, timeout_ns = self._very_end.look().facts, self._timeout_ns
-        pending_ns = oldest_wait_ns(facts)
+        timeout_ns, pending_ns = self._timeout_ns, oldest_wait_ns(facts)
         if (waited_ns := max(pending_ns, facts.idle_ns)) < timeout_ns:
             self._has_told = self._was_idle = False
             return (timeout_ns - waited_ns) / 1e9
@@ -99,11 +132,12 @@ class HangWatch(Watch):
             return _BEAT_SECONDS
         if pending_ns and not hangs:
             return _BEAT_SECONDS if waited_ns < 2 * timeout_ns else timeout_ns / 1e9
-        was_idle = self._was_idle
         stacks = self._take_stacks(len(set(facts.index.host)) > 1)
         hung = examine(self._recent_past.look().facts, timeout_ns, is_final=False)
-        self._was_idle = not hung.findings
-        is_setting_up = bool(hung.findings) and hung.findings[0].evidence["comm"] is None
-        if hung.findings and not (is_setting_up and was_idle) and not self.ended.is_set():
+        may_have_just_begun = self._was_idle and any(map(is_in_set_up, hung.findings))
+        if hung.findings and not may_have_just_begun and not self.ended.is_set():
             self._report(hung, stacks)
+        if not hung.findings and not self._was_idle and (problems := _problems(stacks)):
+            warn(f"the job makes no calls, and only stacks could show if it is hung: {problems[0]}")
+        self._was_idle = not hung.findings
         return timeout_ns / 1e9

@@ -20,6 +20,7 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("PMIX_RANK", "PMIX_SIZE"),
 )
+RANK_VARIABLES = tuple(rank for rank, _ in _RANK_AND_SIZE)
 _JOB_ID_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
     "PMIX_NAMESPACE",

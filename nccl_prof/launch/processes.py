@@ -4,11 +4,19 @@ import contextlib
 import glob
 import re
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from nccl_prof import _format
+
+# The job's exit status must not wait for longer than this for py-spy or a user's command.
+_MAX_FINISH_SECONDS = 30
+
+
+def warn(message: str) -> None:
+    print(f"nccl-prof: warning: {message}", file=sys.stderr)
 
 
 def process_tree(pid: int) -> Iterator[int]:
@@ -49,4 +57,4 @@ class Watch(threading.Thread):
 
     def finish(self) -> None:
         self.ended.set()
-        self.join()
+        self.join(_MAX_FINISH_SECONDS)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +23,7 @@ from nccl_prof import _format
 from nccl_prof.launch import nccl_library, taping
 from nccl_prof.launch.exits import ExitWatch
 from nccl_prof.launch.launchers import RankInfo, find_rank_info, forward
-from nccl_prof.launch.processes import Watch
+from nccl_prof.launch.processes import Watch, warn
 from nccl_prof.launch.supervisor import signals_blocked, supervise
 
 if TYPE_CHECKING:
@@ -52,10 +51,6 @@ class RunResult:
     summary: Summary | None  # Inside a launcher, only rank 0 has one.
     problem: str | None  # Why there is no summary, or why the command did not start.
     tape: Path | None = None
-
-
-def warn(message: str) -> None:
-    print(f"nccl-prof: warning: {message}", file=sys.stderr)
 
 
 def default_output(rank_info: RankInfo | None) -> Path:

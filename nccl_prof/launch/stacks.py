@@ -5,7 +5,6 @@ job looks for that file, and the first to see it on each host answers for the wh
 """
 
 import contextlib
-import json
 import os
 import shutil
 import socket
@@ -17,11 +16,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
 from nccl_base.drafts import atomic_write
 from nccl_base.libraries import plugin_path
 from nccl_prof.launch import nccl_library
-from nccl_prof.launch.launchers import find_rank_info
-from nccl_prof.launch.processes import Watch, stat_fields, traced_pids
+from nccl_prof.launch.launchers import RANK_VARIABLES, find_rank_info
+from nccl_prof.launch.processes import Watch, process_tree, stat_fields, traced_pids
 from nccl_prof.reader.call_sites import Frame
 from nccl_prof.reader.process_records import ProcessRecords, Stack, write_records
 
@@ -30,11 +31,28 @@ _LOOK_SECONDS = 1.0
 _PY_SPY_SECONDS = 20
 _MAX_AT_ONCE = 8
 _MAX_THREADS, _MAX_FRAMES = 32, 128
-NO_PY_SPY = "py-spy is not installed. Install it with: pip install 'nccl-prof[stacks]'"
+NO_PY_SPY = "py-spy is not installed. It comes with `pip install 'nccl-prof[stacks]'`."
 PTRACE_DENIED = (
     "py-spy may not attach to it. Allow that with `sysctl kernel.yama.ptrace_scope=0`, or in a "
     "container with the capability SYS_PTRACE."
 )
+
+
+class _SpyFrame(BaseModel):
+    name: str
+    filename: str
+    line: int
+
+
+class _SpyThread(BaseModel):
+    """Holds the fields that we use of a thread in the output of `py-spy dump --json`."""
+
+    os_thread_id: int | None = None
+    thread_name: str | None = None
+    frames: list[_SpyFrame]
+
+
+_THREADS = TypeAdapter(list[_SpyThread])
 
 
 def _py_spy() -> str | None:
@@ -49,10 +67,22 @@ def _read_proc(pid: int, name: str) -> str:
         return ""
 
 
+def _environment(pid: int) -> dict[str, str]:
+    pairs = (each.partition("=") for each in _read_proc(pid, "environ").split("\0") if each)
+    return {name: value for name, _, value in pairs}
+
+
 def _launcher_rank(pid: int) -> int | None:
-    pairs = (each.partition("=") for each in _read_proc(pid, "environ").split("\0"))
-    info = find_rank_info({name: value for name, _, value in pairs})
+    info = find_rank_info(_environment(pid))
     return None if info is None else info.rank
+
+
+def _is_launcher(pid: int) -> bool:
+    """Tell whether a process gives ranks to others, as torchrun does when srun has started it."""
+    own, *others = [_environment(each) for each in process_tree(pid)]
+    return any(
+        each.get(name, own.get(name)) != own.get(name) for each in others for name in RANK_VARIABLES
+    )
 
 
 def _dump(program: str, pid: int, mode: str) -> list[list[Frame]] | str:
@@ -67,16 +97,18 @@ def _dump(program: str, pid: int, mode: str) -> list[list[Frame]] | str:
     if done.returncode != 0:
         said = done.stderr.decode(errors="replace").strip()
         is_denied = "permission denied" in said.lower() or "not permitted" in said.lower()
-        return PTRACE_DENIED if is_denied else f"py-spy failed: {said.partition(chr(10))[0][:200]}"
-    threads = json.loads(done.stdout)
-    threads.sort(
-        key=lambda each: (each["os_thread_id"] != pid, each["thread_name"] != "MainThread")
-    )
+        return (
+            PTRACE_DENIED
+            if is_denied
+            else f"py-spy failed: {said.partition(chr(10))[0][:200].rstrip('.')}."
+        )
+    try:
+        threads = _THREADS.validate_json(done.stdout)
+    except ValidationError:
+        return "py-spy printed something that is not a stack."
+    threads.sort(key=lambda each: (each.os_thread_id != pid, each.thread_name != "MainThread"))
     return [
-        [
-            Frame(each["name"], each["filename"], each["line"])
-            for each in thread["frames"][:_MAX_FRAMES]
-        ]
+        [Frame(each.name, each.filename, each.line) for each in thread.frames[:_MAX_FRAMES]]
         for thread in threads[:_MAX_THREADS]
     ]
 
@@ -109,7 +141,9 @@ class StackTaker(Watch):
         seen = set(map(_launcher_rank, pids)) | {None}
         # A rank's own helpers, such as its data loaders, inherit its rank and come after it.
         for pid in self._job_processes():
-            if (rank := _launcher_rank(pid)) not in seen and nccl_library.is_loaded_in(pid):
+            if (rank := _launcher_rank(pid)) in seen:
+                continue
+            if nccl_library.is_loaded_in(pid) and not _is_launcher(pid):
                 pids.add(pid)
                 seen.add(rank)
         return sorted(pids)

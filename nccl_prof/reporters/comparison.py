@@ -14,6 +14,7 @@ _VERDICTS = {
 _OF_COUNTS = {"slower": "more", "faster": "fewer", "same": ""}
 _MEASURES = {
     "step_ns": "time",
+    "mean_step_ns": "  on average",
     "own_ns": "  compute and host",
     "waiting_ns": "  waiting",
     "transfer_ns": "  transfer",
@@ -72,6 +73,8 @@ def _show_steps(terminal: Terminal, rows: list[StepChange]) -> None:
 def _step_verdict(rows: list[StepChange]) -> str:
     if not rows or rows[0].verdict == "too_few":
         return ""
+    if rows[0].verdict == "same" and rows[1].verdict == "slower":
+        return f"Most steps take as long as before, but the mean is {rows[1].change:.0%} longer. "
     if rows[0].verdict == "same":
         return "Steps take as long as before. "
     return f"Steps take {abs(rows[0].change):.0%} {'longer' if rows[0].change > 0 else 'less'}. "
@@ -92,15 +95,11 @@ def show_comparison(terminal: Terminal, result: Comparison, limit: int) -> None:
         "bold",
     )
     if result.fail_over is not None:
-        if result.passed:
-            how = "nothing is"
-        elif result.problem:
-            how = "nothing could be shown not to be"
-        else:
-            how = "something is"
+        what = "nothing" if result.passed else "something"
+        how = f"{what} is over {result.fail_over * 100:g}% slower"
         terminal.paragraph(
-            f"The gate {'passed' if result.passed else 'failed'}: "
-            f"{how} over {result.fail_over * 100:g}% slower.",
+            f"The gate {'passed' if result.passed else 'failed'}"
+            f"{', for that reason' if result.problem else f': {how}'}.",
             "green" if result.passed else "bold red",
         )
     for side, rows in (("first", result.only_before), ("second", result.only_after)):

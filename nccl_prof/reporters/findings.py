@@ -67,8 +67,7 @@ def show_diagnosis(
         terminal.paragraph(
             f"... and {len(findings) - limit:,} more, which diagnose --limit 0 shows."
         )
-    if with_quality or any(finding.kind == "hang" for finding in findings):
-        show_last_calls(terminal, diagnosis.last_calls)
+    show_last_calls(terminal, diagnosis.last_calls)
     verdict = verdict_of(diagnosis)
     if verdict or with_quality:
         terminal.blank()

@@ -26,7 +26,8 @@ def _total_ns(row: FamilyTime) -> int | None:
 def _remark(row: FamilyTime) -> str:
     remarks = []
     if (measured := row.busbw_gb_per_s) is not None:
-        remarks.append(f"{measured:,.{0 if measured >= 9.95 else 2}f} GB/s")
+        digits = 0 if measured >= 9.95 else 2
+        remarks.append("under 0.01 GB/s" if measured < 0.01 else f"{measured:,.{digits}f} GB/s")
         if expected := row.expected_busbw_gb_per_s:
             remarks.append(f"{measured / expected:.0%} of expected")
     if row.overlaps_compute:

@@ -51,7 +51,7 @@ def run_rank(rank, fault):
     context = plugin.init(7, None, 1, N_RANKS, rank)
     for seq in range(N_STEPS):
         all_reduce(plugin, context, seq, finishes=True)
-        time.sleep(0.15)
+        time.sleep(0.5 if fault == "late loader" else 0.15)
     if fault == "idle":
         time.sleep(6)
     elif fault == "never joins" and rank != CULPRIT:

@@ -106,7 +106,9 @@ class _Books:
         if self.source == Source.NONE:
             gaps = lateness_by_operation(kernels, gaps, stages())
         self._open.add(kernels, gaps, step)
-        self.keeper.add(Part(kernels, gaps, step, held.messages))
+        if (is_kept := ~kernels.has(Flag.LEFT_OUT)).any():
+            step = step if is_kept.all() else step[is_kept]
+            self.keeper.add(Part(kernels.take(is_kept), gaps.take(is_kept), step, held.messages))
 
     def close_steps(self) -> EndedSteps | None:
         """Move the steps that have ended into the ledger, once there are enough of them."""

@@ -11,7 +11,7 @@ _TIME_SLICE_NS = 2_500_000
 # Ranks that run at the same time end a collective within some tens of microseconds. Between these
 # two limits, it depends on whether they are known to share a GPU.
 _CONCURRENT_SPREAD_NS, _TAKING_TURNS_SPREAD_NS = 50_000, 300_000
-_MAX_KERNELS_MEASURED = 20_000
+_MIN_COLLECTIVES, _MAX_KERNELS_MEASURED = 3, 20_000
 
 
 def _end_spread_ns(kernels: Kernels) -> int | None:
@@ -24,7 +24,7 @@ def _end_spread_ns(kernels: Kernels) -> int | None:
     collective, end_ns = groups.factorize(kernels.collective[rows]), kernels.end_ns[rows]
     spreads_ns = groups.group_max(end_ns, collective) - groups.group_min(end_ns, collective)
     spreads_ns = spreads_ns[groups.group_count(collective) > 1]
-    return int(np.median(spreads_ns)) if len(spreads_ns) else None
+    return int(np.median(spreads_ns)) if len(spreads_ns) >= _MIN_COLLECTIVES else None
 
 
 def turn_ns(kernels: Kernels, index: MemberIndex) -> int:

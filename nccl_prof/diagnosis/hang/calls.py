@@ -10,7 +10,8 @@ from nccl_base.units import format_bytes
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import DTYPE_BYTES, REDUCTIONS, SAME_SIZE
 
-Key = tuple[object, ...]
+# This identifies a collective, or a send and its receive: what is counted, and then its `seq`.
+Key = tuple[object, int | None]
 
 
 class Progress(str, Enum):
@@ -21,11 +22,21 @@ class Progress(str, Enum):
     FINISHED = "finished"
 
 
-def series_of(comm: int, rank: int, func: str | None, peer: int | None) -> Key:
-    """Return what one `seq` counts along. A send and its receive are in the same series."""
+class Series(NamedTuple):
+    """Says what one `seq` counts along. A send and its receive are in the same series."""
+
+    comm: int
+    func: str | None  # This is None for messages.
+    sender_and_receiver: tuple[int, int] | None
+    is_counted_apart: bool
+
+
+def series_of(
+    comm: int, rank: int, func: str | None, peer: int | None, is_counted_apart: bool = False
+) -> Series:
     if peer is None:
-        return comm, func
-    return comm, *((rank, peer) if func == "Send" else (peer, rank))
+        return Series(comm, func, None, is_counted_apart)
+    return Series(comm, None, (rank, peer) if func == "Send" else (peer, rank), is_counted_apart)
 
 
 class Call(NamedTuple):
@@ -52,13 +63,13 @@ class Call(NamedTuple):
     is_counted_apart: bool = False
 
     @property
-    def series(self) -> Key:
-        return *series_of(self.comm, self.rank, self.func, self.peer), self.is_counted_apart
+    def series(self) -> Series:
+        return series_of(self.comm, self.rank, self.func, self.peer, self.is_counted_apart)
 
     @property
     def key(self) -> Key:
         """Return a key that is the same for all of the calls that need each other."""
-        return *self.series, self.seq
+        return self.series, self.seq
 
     @property
     def since_ns(self) -> int:

@@ -42,6 +42,8 @@ def _follows_its_pattern(graph: WaitGraph, worker: int) -> bool:
 
 def _out_of_step(graph: WaitGraph, circle: Sink, suspects: list[int]) -> list[int]:
     """Return the workers to blame, or nobody if that is not clear."""
+    if any(meeting.doubtful for meeting in circle.meetings):
+        return []
     if len(suspects) == 1:
         return suspects
     calls = {(each.call.func, each.call.seq) for each in circle.meetings}

@@ -70,11 +70,7 @@ class Failures:
         graph, lives = self._graph, self._graph.lives
         # A rank that was cancelled, or that aborted a call, was reacting to another's failure.
         reacted = {
-            worker
-            for worker in self.workers
-            for calls in [graph.standings.pending.get(worker, ())]
-            if lives[worker].fate == Fate.CANCELLED
-            or any((worker, call.comm) in graph.closed_ns for call in calls)
+            w for w in self.workers if lives[w].fate == Fate.CANCELLED or graph.has_closed(w)
         }
         workers = (self.workers - reacted) or self.workers
         by_ns = min(self._end_ns[worker][1] for worker in workers)
@@ -100,13 +96,9 @@ class Failures:
             return
         worker, life = first[0], lives[first[0]]
         meeting = max(needing, key=lambda each: worker in each.lacking, default=None)
-        end_ns = self._end_ns[worker][0]
+        end_ns = self._end_ns[worker][0] if life.fate == Fate.ALIVE else life.ended_ns[0]
         when = f"{format_wall_clock(graph.standings.facts.unix_ns(end_ns))} ({format_ns(end_ns)})"
-        how = describe_fate(life)
-        how = {"silent": "stopped giving heartbeats", "alive": "closed its communicator"}.get(
-            how, how
-        )
-        how = f"was {how}" if how.startswith(("killed", "stopped by")) else how
+        how = describe_fate(life)[1]
         evidence: dict[str, object] = {"ended_ns": end_ns, "exit_status": None, "signal": None}
         if life.exit is not None:
             evidence |= {"exit_status": life.exit.status, "signal": life.exit.signal}

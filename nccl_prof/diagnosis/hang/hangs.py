@@ -52,6 +52,19 @@ def _explain(graph: WaitGraph, sink: Sink, wanted_in: dict[int, Meeting]) -> Roo
     return stalls.only_posted(graph, sink) or deadlock(graph, sink)
 
 
+def _without_side_effects(graph: WaitGraph, found: list[Root], has_others: bool) -> list[Root]:
+    """Drop the stalls that may only follow from another root."""
+    if graph.index.is_tape:
+        # A tape has no heartbeats, so a kernel that has not moved yet may only be slow.
+        return [root for root in found if root.cause in ("absent", "mismatch", "deadlock")]
+    has_others |= any(root.workers and root.cause != "stalled" for root in found)
+    if has_others and not graph.index.is_dump:
+        return [root for root in found if root.cause != "stalled"]
+    # Ranks that share a kernel with a hung send look stalled in their other sends.
+    waiting = {w for w, own in graph.meetings_of.items() if any(m.behind or m.absent for m in own)}
+    return [root for root in found if root.cause != "stalled" or waiting.isdisjoint(root.workers)]
+
+
 def _roots(graph: WaitGraph) -> list[Root]:
     roots, failures = list(wrong_calls.mismatches(graph)), Failures(graph)
     mismatched = {root.call.comm for root in roots if root.call}
@@ -60,25 +73,24 @@ def _roots(graph: WaitGraph) -> list[Root]:
         roots += dead
         settled |= failures.workers
         settled |= {m for m in graph.stuck if failures.workers.intersection(graph.gone_from(m))}
-    by_size = sorted(graph.stuck, key=lambda meeting: len(meeting.inside))
-    wanted_in = {worker: meeting for meeting in by_size for worker in meeting.lacking}
+
+    # A worker is described by the largest meeting that it has surely not come to.
+    by_weight = sorted(graph.stuck, key=lambda meeting: (not meeting.doubtful, len(meeting.inside)))
+    wanted_in = {worker: meeting for meeting in by_weight for worker in meeting.lacking}
     sinks = list(graph.sinks(settled))
     found = [_explain(graph, sink, wanted_in) for sink in sinks]
-    if graph.index.is_tape:
-        # A tape has no heartbeats, so a kernel that has not moved yet may only be slow.
-        found = [root for root in found if root.cause in ("absent", "mismatch", "deadlock")]
-    # Ranks that share a kernel with a hung send look stalled in their other sends.
-    waiting = {w for w, own in graph.meetings_of.items() if any(each.lacking for each in own)}
-    found = [r for r in found if r.cause != "stalled" or waiting.isdisjoint(r.workers)]
-    if roots or any(root.workers and root.cause != "stalled" for root in found):
-        found = [root for root in found if root.cause != "stalled" or graph.index.is_dump]
+    found = _without_side_effects(graph, found, has_others=bool(roots))
     roots += [root for root in found if root.workers or root.cause in ("mismatch", "deadlock")]
-    in_sinks = {meeting for sink in sinks for meeting in sink.meetings}
-    victims = [each for each in graph.stuck if each not in settled and each not in in_sinks]
-    roots += stalls.stopped_early(graph, victims, {w for root in roots for w in root.workers})
+
     if graph.index.is_dump:
-        roots += stalls.missing_dumps(graph)
-    return roots or found[:1] or list(stalls.never_started(graph))
+        explained = settled.union(*(sink.meetings for sink in sinks))
+        victims = [meeting for meeting in graph.stuck if meeting not in explained]
+        named = {worker for root in roots for worker in root.workers}
+        roots += [*stalls.stopped_early(graph, victims, named), *stalls.missing_dumps(graph)]
+    if roots:
+        return roots
+    # Nobody can be blamed, so one description of where the job stands is enough.
+    return found[:1] or list(stalls.never_started(graph))
 
 
 def _blind_spot(graph: WaitGraph, has_stopped: bool) -> str | None:
@@ -136,7 +148,7 @@ def examine(facts: TraceFacts, timeout_ns: int | None, is_final: bool = True) ->
 
     graph = WaitGraph(Standings(facts, unfinished), lives, timeout_ns)
     findings = findings_of(graph, _roots(graph))
-    has_stopped = facts.idle_ns >= graph.stall_ns and Fate.ALIVE in fates and not is_timeless
+    has_stopped = facts.idle_ns >= graph.stall_ns and fates != {Fate.EXITED} and not is_timeless
     if not findings and facts.idle_ns >= shortest_ns:
         ranks = facts.index.world_rank
         stacks = {ranks[w]: life.stack for w, life in enumerate(lives.of_worker) if life.stack}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING
 
+from nccl_base.signals import CANCELLING_SIGNALS
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.reader import groups
 
@@ -20,8 +21,6 @@ DEAD_NS, _DEAD_ON_SAME_HOST_NS = 30 * 10**9, 2 * 10**9
 _HEARTBEAT_NS = 1_100_000_000
 # A record that `run` made this long after the job's last write belongs to a later job.
 _MAX_RECORD_DELAY_NS = 10 * 10**9
-# People, schedulers and launchers end a job with these, so they show no fault of the process.
-_CANCELLING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 class Fate(Enum):
@@ -61,7 +60,7 @@ def _from_heartbeats(facts: TraceFacts) -> Iterator[Life]:
         seen_ns = metadata.last_seen_ns if is_timeless else process.last_seen_ns
         if process.exited and facts.log is None:
             fate = Fate.EXITED
-        elif (
+        elif not process.cut_short and (
             metadata.last_seen_ns - seen_ns >= DEAD_NS
             or on_host_ns[process.host] - seen_ns >= _DEAD_ON_SAME_HOST_NS
         ):
@@ -73,7 +72,7 @@ def _from_heartbeats(facts: TraceFacts) -> Iterator[Life]:
 
 def _fate_of(exit: "Exit") -> Fate:
     # A shell that ran the process gives 128 more than the signal.
-    if {exit.signal, (exit.status or 0) - 128}.intersection(_CANCELLING_SIGNALS):
+    if {exit.signal, (exit.status or 0) - 128}.intersection(CANCELLING_SIGNALS):
         return Fate.CANCELLED
     return Fate.CRASHED if exit.signal or exit.status else Fate.EXITED
 
@@ -108,19 +107,33 @@ class Lives:
             for each in found.files
             if each.cancelled_unix_ns is not None
         ]
-        self.cancelled_ns = min(filter(None, cancelled_ns), default=None)
-        for records in found.files:
-            for stack in records.stacks:
-                for worker in workers.get((records.host, stack.pid), ()):
-                    life = self.of_worker[worker]
-                    if on_timeline(stack.unix_ns, worker, life.last_progress_ns) is not None:
-                        self.of_worker[worker] = replace(life, stack=stack)
-            for exit in records.exits:
-                for worker in workers.get((records.host, exit.pid), ()):
-                    life = self.of_worker[worker]
-                    time_ns = on_timeline(exit.unix_ns, worker, life.last_seen_ns - _HEARTBEAT_NS)
-                    if time_ns is not None:
-                        self.of_worker[worker] = _with_exit(life, exit, time_ns)
+        known_ns = list(filter(None, cancelled_ns))
+        # Each host's `run` gets the signal at its own time. Much earlier ones were survived.
+        since_ns = max(known_ns, default=0) - _MAX_RECORD_DELAY_NS
+        self.cancelled_ns = min((each for each in known_ns if each >= since_ns), default=None)
+        for host, stack in ((each.host, stack) for each in found.files for stack in each.stacks):
+            for worker in workers.get((host, stack.pid), ()):
+                life = self.of_worker[worker]
+                if on_timeline(stack.unix_ns, worker, life.last_progress_ns) is not None:
+                    self.of_worker[worker] = replace(life, stack=stack)
+        for host, exit in ((each.host, exit) for each in found.files for exit in each.exits):
+            for worker in workers.get((host, exit.pid), ()):
+                life = self.of_worker[worker]
+                time_ns = on_timeline(exit.unix_ns, worker, life.last_seen_ns - _HEARTBEAT_NS)
+                if time_ns is not None:
+                    self.of_worker[worker] = _with_exit(life, exit, time_ns)
+        if self._were_all_killed_together():
+            self.of_worker = [replace(life, fate=Fate.CANCELLED) for life in self.of_worker]
+
+    def _were_all_killed_together(self) -> bool:
+        """Tell whether the job was cancelled with SIGKILL. An out-of-memory kill picks one rank."""
+        exits = [life.exit for life in self.of_worker if life.exit is not None]
+        if len(exits) < len(self.of_worker) or any(each.status is not None for each in exits):
+            return False
+        signals = [each.signal for each in exits if each.signal is not None]
+        ends_ns = [life.ended_ns[0] for life in self.of_worker]
+        is_together = max(ends_ns) - min(ends_ns) < _DEAD_ON_SAME_HOST_NS
+        return is_together and len(signals) > 1 and set(signals) == {signal.SIGKILL}
 
     def __getitem__(self, worker: int) -> Life:
         return self.of_worker[worker]
@@ -135,15 +148,23 @@ def _with_exit(life: Life, exit: "Exit", time_ns: int) -> Life:
     return replace(life, fate=_fate_of(exit), ended_ns=(time_ns, time_ns), exit=exit)
 
 
-def describe_fate(life: Life) -> str:
-    """Return text such as "killed by SIGKILL"."""
+def _name_of_signal(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
+
+
+def describe_fate(life: Life) -> tuple[str, str]:
+    """Return a state such as "killed by SIGKILL", and what the process did to get into it."""
     if life.exit is not None and life.exit.signal is not None:
-        names = {number.value: number.name for number in signal.Signals}
-        return f"killed by {names.get(life.exit.signal, f'signal {life.exit.signal}')}"
+        state = f"killed by {_name_of_signal(life.exit.signal)}"
+        return state, f"was {state}"
     if life.exit is not None and life.exit.status:
-        return f"exited with status {life.exit.status}"
-    if life.exit is not None and life.fate == Fate.SILENT:
-        return "ended"
+        return (f"exited with status {life.exit.status}",) * 2
+    if life.fate == Fate.EXITED:
+        return "exited", "exited"
+    if life.exit is not None:
+        return "ended", "ended"
     if life.stack is not None and life.stack.is_stopped:
-        return "stopped by a signal"
-    return {Fate.ALIVE: "alive", Fate.SILENT: "silent"}.get(life.fate, "exited")
+        return "stopped by a signal", "was stopped by a signal"
+    if life.fate == Fate.SILENT:
+        return "silent", "stopped giving heartbeats"
+    return "alive", "closed its communicator"

@@ -32,7 +32,7 @@ def rank_groups(graph: WaitGraph, culprits: set[int]) -> list[RankGroup]:
         described: _Described = None, None, None, None
         if call is not None:
             described = index.comm_name[call.comm], call.func, call.seq, call.progress.value
-        process = describe_fate(graph.lives[worker]) if has_heartbeats else None
+        process = describe_fate(graph.lives[worker])[0] if has_heartbeats else None
         alike[rank in culprits, described, process, place_in_code(graph, worker)].append(worker)
     rows = []
     for (_, described, process, place), workers in alike.items():

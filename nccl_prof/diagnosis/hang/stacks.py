@@ -31,6 +31,11 @@ def is_making_communicator(stack: "Stack") -> bool:
     return any(_MAKES_COMMUNICATOR.search(frame.function) for frame in frames)
 
 
+def is_in_set_up(finding: Finding) -> bool:
+    """Tell whether a finding came from `hang_in_set_up`."""
+    return "making_communicator" in finding.evidence
+
+
 def hang_in_set_up(stacks: Mapping[int, "Stack"], all_ranks: set[int]) -> Finding | None:
     """Explain a job that has stopped with no call pending. The keys of `stacks` are world ranks."""
     seen = {rank: stack for rank, stack in sorted(stacks.items()) if stack.threads}
@@ -41,18 +46,20 @@ def hang_in_set_up(stacks: Mapping[int, "Stack"], all_ranks: set[int]) -> Findin
     there = f"{named_ranks(waiting)} {'is' if len(waiting) == 1 else 'are'} making a communicator"
     there += f" at {place_of(seen[waiting[0]])}"
     # A communicator of a few ranks does not need the others, so only a minority is blamed.
-    culprits = elsewhere if len(elsewhere) <= len(waiting) else []
+    is_majority = 2 * len(waiting) > len(all_ranks) or len(all_ranks) == 2
+    culprits = elsewhere if is_majority else []
     if culprits:
         summary = f"{named_ranks(culprits)} never joined, while {there}"
         advice = f"Rank {culprits[0]} is at {place_of(seen[culprits[0]])}."
     elif unseen := all_ranks - seen.keys():
-        summary, advice = there, f"There is no stack of {named_ranks(unseen)}, so look there."
+        summary, advice = there, f"There is no stack of {named_ranks(unseen)}."
+        advice += f" Of the others, look at {named_ranks(elsewhere)}." if elsewhere else ""
     elif elsewhere:
         summary, advice = there, "The other ranks are elsewhere. Check which of them should join."
     else:
         summary, advice = there, "Check that all make the same one, and can reach each other."
     evidence: dict[str, object] = dict.fromkeys(("comm", "func", "seq", "waited_ns"))
-    evidence["oldest_unfinished"] = []
+    evidence |= {"oldest_unfinished": [], "making_communicator": waiting}
     return Finding(
         "hang",
         culprits,

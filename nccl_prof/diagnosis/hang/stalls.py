@@ -7,7 +7,14 @@ from nccl_base.units import named_ranks
 from nccl_prof.diagnosis.findings import Action
 from nccl_prof.diagnosis.hang.calls import Progress, name_of
 from nccl_prof.diagnosis.hang.root import Root
-from nccl_prof.diagnosis.hang.wait_graph import TIMES_LONGEST_WAIT, Meeting, Sink, WaitGraph
+from nccl_prof.diagnosis.hang.stacks import is_making_communicator
+from nccl_prof.diagnosis.hang.wait_graph import (
+    MIN_WAIT_BESIDE_WORK_NS,
+    TIMES_LONGEST_WAIT,
+    Meeting,
+    Sink,
+    WaitGraph,
+)
 from nccl_prof.diagnosis.hang.wrong_calls import calls_in
 from nccl_prof.reader.shapes import WAIT_FOR_ALL
 
@@ -18,11 +25,18 @@ def not_coming(graph: WaitGraph, worker: int, meeting: Meeting) -> Root:
     """Explain why a worker that waits in no call has not come to a meeting."""
     index, life, call = graph.index, graph.lives[worker], meeting.call
     since_ns = call.call_ns if index.is_tape else max(call.call_ns, life.last_progress_ns)
+    if graph.waited_ns(meeting) >= MIN_WAIT_BESIDE_WORK_NS:
+        since_ns = call.call_ns
     patience_ns = min(graph.stall_ns, graph.waited_ns(meeting)) / 2
-    if life.last_seen_ns - since_ns < patience_ns and not index.is_dump:
-        what = f"{name_of(call, index)} is waiting for rank {index.world_rank[worker]}, "
-        what += "whose files end too early to judge it"
+    waiting = f"{name_of(call, index)} is waiting for rank {index.world_rank[worker]}"
+    is_unseen = life.last_seen_ns - since_ns < patience_ns or worker in graph.meetings_of
+    if is_unseen and not index.is_dump:
+        what = f"{waiting}, whose files end too early to judge it"
         return Root("unknown", [], call, what, True, evidence={"files_are_late": True})
+    if worker in meeting.doubtful:
+        return Root("unknown", [], call, f"{waiting}, which did not record all of its calls", True)
+    if life.stack is not None and is_making_communicator(life.stack):
+        return Root("unknown", [], call, f"{waiting}, which is making a communicator", True)
     if own := graph.standings.pending.get(worker):
         return Root(
             "queued",
@@ -44,6 +58,9 @@ def _action(graph: WaitGraph, meeting: Meeting, workers: list[int]) -> Action:
         call.bytes and call.dtype and (call.root is not None or call.func in WAIT_FOR_ALL)
         for call in calls
     )
+    # NCCL may report an earlier call's times for one that hangs, so a finish needs later work too.
+    if meeting.finished and not graph.index.is_dump:
+        is_known &= any(graph.standings.has_gone_on(call.worker, call) for call in calls)
     hosts = {graph.index.host[worker] for worker in workers}
     is_one_machine = len(workers) == 1 or (len(hosts) == 1 and hosts != set(graph.index.host))
     return Action.DRAIN if is_known and is_one_machine else Action.INVESTIGATE
@@ -58,6 +75,9 @@ def not_finishing(graph: WaitGraph, meeting: Meeting) -> Root:
     if 0 < len(senders) < len(inside):
         what = f"never finished {name}, because the network never finished a send"
         return Root("stalled", senders, call, what, action=_action(graph, meeting, senders))
+    if meeting.hidden:
+        what = f"{name} was called on every rank and has not ended, and NCCL does not report how "
+        return Root("stalled", [], call, f"{what}far each has got", True)
     if meeting.finished:
         # In a Broadcast or a Reduce, the ranks further down the chain wait for the stuck one.
         if len(inside) <= (len(meeting.finished) if call.func in WAIT_FOR_ALL else 1):
@@ -147,5 +167,5 @@ def only_posted(graph: WaitGraph, circle: Sink) -> Root | None:
 
 def missing_dumps(graph: WaitGraph) -> Iterator[Root]:
     """Report the ranks that are waited for, and that left no dump."""
-    roots = [unrecorded(graph, meeting) for meeting in graph.stuck if meeting.n_unrecorded]
-    yield from roots[:1]
+    if meeting := next((each for each in graph.stuck if each.n_unrecorded), None):
+        yield unrecorded(graph, meeting)

@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from enum import Enum
 from functools import cached_property
 
 import numpy as np
 
 from nccl_prof.analysis.facts import TraceFacts
-from nccl_prof.diagnosis.hang.calls import Call, Key, Progress
+from nccl_prof.diagnosis.hang.calls import Call, Key, Progress, Series, series_of
 from nccl_prof.reader.columns import UNKNOWN, Columns, rows_of
-from nccl_prof.reader.metadata import TraceMetadata
+from nccl_prof.reader.metadata import ProgressRow, TraceMetadata
+from nccl_prof.reader.shapes import WAIT_FOR_ALL
 from nccl_prof.reader.tables import State
 
+_DROPS = ("buffer_full", "write_failed", "damaged")
 _ALWAYS_KNOWN = ("member", "shape", "number", "peer", "enqueued")
 _MAYBE_UNKNOWN = ("seq", "bytes", "step", "call_ns", "start_ns")
 
@@ -99,6 +102,15 @@ def oldest_wait_ns(facts: TraceFacts) -> int:
     return max([0, *(metadata.process_of(c.worker).last_seen_ns - c.call_ns for c in calls)])
 
 
+class Part(Enum):
+    """Says what is known of a rank's part in a call that another rank waits in."""
+
+    FINISHED = "finished"
+    NOT_CALLED = "not called"
+    HIDDEN = "hidden"  # It made the call, and NCCL does not say whether that has finished.
+    NOT_RECORDED = "not recorded"  # It has probably not made the call, but its records have gaps.
+
+
 class Standings:
     """Says how far each rank had got when its record ended."""
 
@@ -108,11 +120,13 @@ class Standings:
         for member in metadata.members:
             self.worker_of_rank[member.comm][member.rank] = member.worker
         self._with_losses = {loss.worker for loss in metadata.losses}
+        self._with_drops = {loss.worker for loss in metadata.losses if loss.reason in _DROPS}
+        self._with_gaps = set() if metadata.is_complete else self._with_losses
         rows = facts.activity.last_passed.rows()
-        # For each worker and series: its last call that is not known to be unfinished, and how many
-        # of those it has made.
-        self._passed: dict[tuple[int, Key], Call] = {}
-        self._n_passed: dict[tuple[int, Key], int] = {}
+        # A call is *passed* if it has finished, or if NCCL does not report its progress. These hold
+        # each worker's last such call in each series, and how many of them it has made.
+        self._passed: dict[tuple[int, Series], Call] = {}
+        self._n_passed: dict[tuple[int, Series], int] = {}
         for call, n_calls in zip(calls_of(rows, metadata), rows["n_calls"].tolist(), strict=True):
             self._passed[call.worker, call.series] = call
             self._n_passed[call.worker, call.series] = n_calls
@@ -126,9 +140,9 @@ class Standings:
         for calls in self.pending.values():
             calls.sort(key=lambda call: call.call_ns)
 
-    def _last_called(self) -> dict[Key, dict[int, Call]]:
+    def _last_called(self) -> dict[Series, dict[int, Call]]:
         """Return each worker's last call in each series."""
-        last: dict[Key, dict[int, Call]] = defaultdict(dict)
+        last: dict[Series, dict[int, Call]] = defaultdict(dict)
         for call in [*self._passed.values(), *(c for own in self.pending.values() for c in own)]:
             last[call.series][call.worker] = call
         return last
@@ -140,7 +154,9 @@ class Standings:
         """
         last = self._last_called()
         for series, apart in list(last.items()):
-            enqueued = last.get((*series[:-1], False), {}) if series[-1] else {}
+            enqueued = last.get(series._replace(is_counted_apart=False), {})
+            if not series.is_counted_apart:
+                continue
             is_next = all(
                 self._n_passed[worker, series] == 1
                 and call.seq == ((enqueued[worker].seq or 0) + 1 if worker in enqueued else 0)
@@ -165,6 +181,9 @@ class Standings:
         }
         for series, last in self._last_called().items():
             first = next(iter(last.values()))
+            # A small Send, Broadcast or Reduce may finish before the other ranks have called it.
+            if first.func not in (*WAIT_FOR_ALL, "Send", "Recv"):
+                continue
             if any(call.seq is None for call in last.values()):
                 continue
             # If the beginning was not read, a worker may have made a rare call before it.
@@ -173,11 +192,11 @@ class Standings:
                 for worker in self.needed(first)
                 if worker in last or not metadata.lacks_beginning
             ]
+            reached = min(seqs)
             for worker in last.keys() - is_running:
                 call = self._passed.get((worker, series))
-                # A small send finishes before its receive is called.
-                if call and (call.seq or 0) > min(seqs) and call.func != "Send":
-                    call = call._replace(seq=min(seqs) + 1, progress=Progress.CALLED, start_ns=None)
+                if call and (call.seq or 0) > reached and call.func != "Send":
+                    call = call._replace(seq=reached + 1, progress=Progress.CALLED, start_ns=None)
                     if call.seq != self._passed[worker, series].seq:
                         call = call._replace(bytes=None, dtype=None, root=None)
                     self.pending[worker].append(call)
@@ -237,43 +256,82 @@ class Standings:
     def reached(self, worker: int, comm: int) -> int:
         return self._marks.get((worker, comm), -1)
 
-    def has_passed(self, worker: int, call: Call) -> bool:
-        """Tell whether a worker with no pending part in a call has already done its part."""
+    def part_of(self, worker: int, call: Call) -> Part:
+        """Say what has become of a worker's part in a call, given that it has none pending."""
         if call.seq is None:
-            return False
+            return Part.NOT_CALLED
         if self.index.is_dump and call.peer is not None:
             # PyTorch counts a rank's sends and receives together, and they finish in that order.
-            later = (
-                c
-                for c in self.pending.get(worker, ())
-                if (c.comm, c.peer) == (call.comm, call.rank)
-            )
+            pending = self.pending.get(worker, ())
+            later = (each for each in pending if (each.comm, each.peer) == (call.comm, call.rank))
             if (oldest := next(later, None)) and (oldest.seq or 0) > call.seq:
-                return True
+                return Part.FINISHED
+        theirs = self._passed.get((worker, call.series))
+        if theirs is not None and self._includes(theirs, call):
+            is_trusted = theirs.progress == Progress.FINISHED or self.has_gone_on(worker, theirs)
+            is_trusted |= theirs.seq != call.seq and theirs.start_ns is not None
+            return Part.FINISHED if is_trusted or self.index.is_dump else Part.HIDDEN
+        if call.peer is not None:
+            has_gaps = worker in self._with_gaps
+            return self._unrecorded_part(worker, call) if has_gaps else Part.NOT_CALLED
         place = call.seq if self.index.is_dump else call.number
-        has_place = call.peer is None and call.progress != Progress.CALLED
-        if has_place and self.reached(worker, call.comm) >= place:
-            return True
-        theirs, own = (self._passed.get((each, call.series)) for each in (worker, call.worker))
-        if theirs is None or theirs.seq is None or theirs.seq < call.seq:
+        if call.progress != Progress.CALLED and self.reached(worker, call.comm) >= place:
+            return Part.FINISHED
+        # A full buffer loses calls without leaving a mark, so the call before must have been seen.
+        is_up_to_date = theirs is not None and theirs.seq == call.seq - 1
+        is_known = is_up_to_date or worker not in self._with_drops
+        return Part.NOT_CALLED if is_known else Part.NOT_RECORDED
+
+    def _includes(self, theirs: Call, call: Call) -> bool:
+        """Tell whether another worker's last call of a series is this call, or a later one."""
+        own = self._passed.get((call.worker, call.series))
+        if theirs.seq is None or call.seq is None or theirs.seq < call.seq:
             return False
-        if own is None or (own.seq or 0) < call.seq:
+        if own is None or (own.seq or 0) < call.seq or call.progress == Progress.CALLED:
             return True
         # Without kernel channels all replays of a graph have one `seq`, so their counts decide.
-        return self._n_passed[worker, call.series] > self._n_passed[call.worker, call.series]
+        return self._n_passed[theirs.worker, call.series] > self._n_passed[call.worker, call.series]
+
+    def has_gone_on(self, worker: int, call: Call) -> bool:
+        """Tell whether a worker has started a kernel that it called after this call of its own."""
+        last = self.last_calls.get(worker)
+        later = [*self.pending.get(worker, ()), *filter(None, [last])]
+        return any(each.start_ns is not None and each.call_ns > call.call_ns for each in later)
+
+    @cached_property
+    def _message_marks(self) -> dict[tuple[int, Series], list[ProgressRow]]:
+        marks = defaultdict(list)
+        for mark in self.facts.newer_marks:
+            if mark.peer is not None:
+                series = series_of(mark.comm, mark.rank, mark.func, mark.peer)
+                marks[mark.worker, series].append(mark)
+        return marks
+
+    def _unrecorded_part(self, worker: int, call: Call) -> Part:
+        """Judge a send or a receive on a worker that did not record all of its calls."""
+        for mark in self._message_marks.get((worker, call.series), ()):
+            if mark.mark == "last_finished" and (mark.seq or 0) >= (call.seq or 0):
+                return Part.FINISHED
+            if mark.mark == "last_issued" and (mark.seq or 0) < (call.seq or 0):
+                return Part.NOT_CALLED
+        return Part.NOT_RECORDED
 
     def finished_part(self, worker: int, call: Call) -> Call | None:
         """Return a worker's own part in a call, if that is the last of its kind that it passed."""
         theirs = self._passed.get((worker, call.series))
         return theirs if theirs is not None and theirs.seq == call.seq else None
 
-    def last_passed_on(self, comm: int) -> list[list[Call]]:
-        """Return a communicator's last passed calls, grouped with those that they had to meet."""
+    @cached_property
+    def last_passed_on(self) -> dict[int, list[list[Call]]]:
+        """Return each communicator's last passed calls, in lists of those that had to meet."""
         alike: dict[Key, list[Call]] = defaultdict(list)
         for call in self._passed.values():
-            if call.comm == comm and call.seq is not None:
+            if call.seq is not None:
                 alike[call.key].append(call)
-        return list(alike.values())
+        by_comm = defaultdict(list)
+        for calls in alike.values():
+            by_comm[calls[0].comm].append(calls)
+        return by_comm
 
     @cached_property
     def comms_with_messages(self) -> set[int]:

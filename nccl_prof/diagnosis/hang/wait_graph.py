@@ -13,7 +13,7 @@ import numpy as np
 
 from nccl_prof.diagnosis.hang.calls import Call, Key, Progress
 from nccl_prof.diagnosis.hang.lives import Fate, Lives
-from nccl_prof.diagnosis.hang.standings import Standings
+from nccl_prof.diagnosis.hang.standings import Part, Standings
 from nccl_prof.reader.columns import Array
 
 MIN_STALL_NS = 2 * 10**9
@@ -23,6 +23,10 @@ TIMES_LONGEST_WAIT = 3
 _MIN_TAPE_STALL_NS = 1_000_000
 # A wait for a rank that has gone cannot end. It only has to outlast the job's cancellation.
 _MIN_WAIT_FOR_GONE_NS = 10**9
+# A collective may rightly wait for a while on one stream, as long as its ranks have other work.
+MIN_WAIT_BESIDE_WORK_NS = 30 * 10**9
+# A wait that begins later than this after a cancelling signal shows that the job went on.
+_MAX_CANCELLATION_NS = 2 * 10**9
 # A rank may act on the signal that cancels the job this long before `run` notes it.
 _CANCELLATION_ERROR_NS = 200_000_000
 
@@ -31,9 +35,17 @@ _CANCELLATION_ERROR_NS = 200_000_000
 class Meeting:
     inside: list[Call] = field(default_factory=list)
     behind: list[Call] = field(default_factory=list)  # These were made, and wait for earlier work.
-    finished: list[int] = field(default_factory=list)  # This and the next hold workers.
+    finished: list[int] = field(default_factory=list)  # This and the next three hold workers.
+    hidden: list[int] = field(default_factory=list)  # These may be inside, or may have finished.
     absent: list[int] = field(default_factory=list)
+    doubtful: set[int] = field(default_factory=set)  # These of `absent` may only lack a record.
     n_unrecorded: int = 0
+
+    def add(self, worker: int, part: Part) -> None:
+        lists = {Part.FINISHED: self.finished, Part.HIDDEN: self.hidden}
+        lists.get(part, self.absent).append(worker)
+        if part == Part.NOT_RECORDED:
+            self.doubtful.add(worker)
 
     @property
     def call(self) -> Call:
@@ -74,6 +86,7 @@ class WaitGraph:
         }
         self.meetings_of: dict[int, list[Meeting]] = defaultdict(list)
         self.meetings = self._meetings()
+        self._waited_ns = {each: self._measure_wait(each) for each in self.meetings.values()}
         self.stuck = [meeting for meeting in self.meetings.values() if self._is_stuck(meeting)]
 
     def _usual_stall_ns(self) -> int:
@@ -107,20 +120,42 @@ class WaitGraph:
             needed = standings.needed(meeting.call)
             meeting.n_unrecorded = standings.n_needed(meeting.call) - len(needed)
             for worker in (each for each in needed if each not in came):
-                has_passed = standings.has_passed(worker, meeting.call)
-                (meeting.finished if has_passed else meeting.absent).append(worker)
+                meeting.add(worker, standings.part_of(worker, meeting.call))
         return dict(meetings)
+
+    def _end_ns(self, call: Call) -> int:
+        return self.closed_ns.get((call.worker, call.comm), self.lives[call.worker].last_seen_ns)
 
     def silence_ns(self, call: Call) -> int:
         """Return how long a call has surely waited, with nothing else moving on its rank."""
-        life = self.lives[call.worker]
-        end_ns = self.closed_ns.get((call.worker, call.comm), life.last_seen_ns)
         if self.index.is_tape:
-            return end_ns - call.call_ns
-        return end_ns - max(call.since_ns, life.last_progress_ns)
+            return self._end_ns(call) - call.call_ns
+        return self._end_ns(call) - max(call.since_ns, self.lives[call.worker].last_progress_ns)
+
+    def _measure_wait(self, meeting: Meeting) -> int:
+        """Return how long a meeting has waited. Work on other communicators may go on meanwhile."""
+        waited_ns = max(map(self.silence_ns, meeting.inside))
+        call = meeting.call
+        if meeting.absent and call.peer is None and call.progress == Progress.RUNNING:
+            age_ns = self._end_ns(call) - call.since_ns
+            return max(waited_ns, age_ns if age_ns >= MIN_WAIT_BESIDE_WORK_NS else 0)
+        return waited_ns
 
     def waited_ns(self, meeting: Meeting) -> int:
-        return max(map(self.silence_ns, meeting.inside))
+        return self._waited_ns[meeting]
+
+    def has_late_files(self, worker: int) -> bool:
+        life, calls = self.lives[worker], self.standings.waits_in(worker)
+        is_behind = self.standings.facts.metadata.last_seen_ns - life.last_seen_ns >= MIN_STALL_NS
+        was_stuck = any(self.silence_ns(call) >= MIN_STALL_NS for call in calls)
+        return (
+            life.fate == Fate.ALIVE and is_behind and not was_stuck and not self.has_closed(worker)
+        )
+
+    def has_closed(self, worker: int) -> bool:
+        return any(
+            (worker, c.comm) in self.closed_ns for c in self.standings.pending.get(worker, ())
+        )
 
     def has_gone(self, worker: int, comm: int) -> bool:
         return self.lives[worker].fate != Fate.ALIVE or (worker, comm) in self.closed_ns
@@ -156,7 +191,8 @@ class WaitGraph:
             margin_ns = 0 if life.fate == Fate.CRASHED else _CANCELLATION_ERROR_NS
             if life.ended_ns[1] < cancelled_ns - margin_ns:
                 return False
-        return cancelled_ns - min(call.since_ns for call in meeting.inside) < self.stall_ns
+        waited_ns = cancelled_ns - min(call.since_ns for call in meeting.inside)
+        return -_MAX_CANCELLATION_NS < waited_ns < self.stall_ns
 
     def is_progress_hidden(self, worker: int) -> bool:
         """Tell whether a worker may be waiting in its last call, for all that NCCL reports."""
@@ -169,7 +205,9 @@ class WaitGraph:
         edges: list[tuple[Meeting | int, Meeting | int]] = [(each, each) for each in stuck]
         edges += [(meeting, worker) for meeting in stuck for worker in meeting.lacking]
         awaited = {worker for meeting in stuck for worker in meeting.lacking} - settled
-        edges += [(worker, each) for worker in awaited for each in self.meetings_of.get(worker, ())]
+        # If a worker's files end early, what it was waiting for then says nothing about now.
+        current = [worker for worker in awaited if not self.has_late_files(worker)]
+        edges += [(worker, each) for worker in current for each in self.meetings_of.get(worker, ())]
         if not edges:
             return
         nodes = list(dict.fromkeys(node for edge in edges for node in edge))

@@ -13,7 +13,7 @@ from nccl_prof.diagnosis.labels import Labels, with_labels
 _MIN_WAIT_TOLD_NS = 10**9
 _ORDER = ("mismatch", "dead", "absent", "queued", "deadlock", "stalled", "unknown")
 _ADVICE = {
-    "absent": "It is alive and not in NCCL.",
+    "absent": "Its process was alive and not in NCCL.",
     "dead": "Look at its log, and at its host's for an out-of-memory kill or a GPU fault.",
     "queued": "Earlier work on its GPU or its stream has not finished: look there, not at NCCL.",
     "stalled": "Look at its GPU and its network links, as with nvidia-smi and the kernel's log.",
@@ -26,7 +26,8 @@ _ADVICE_WITHOUT_CULPRIT = {
     "queued": "Earlier work on the GPUs has not finished, or NCCL has stopped reporting progress.",
     "stalled": "The calls agree, as far as they are known. With NCCL_PROF_EVENTS=net, a dead link "
     "would be named.",
-    "unknown": "Look again when all files have arrived, or gather the missing ones.",
+    "unknown": "Look at the ranks that it is waiting for. If files are missing or late, look again "
+    "when all have arrived.",
 }
 # These are for several ranks that did the same thing in different calls.
 _IN_GENERAL = {
@@ -70,7 +71,7 @@ def _advice(graph: WaitGraph, root: Root, workers: list[int]) -> str:
     elif root.cause == "absent" and stack is None:
         advice += " Get its stack with py-spy dump or gdb, or use run --hang-timeout."
     elif stack is not None and stack.is_stopped:
-        advice = "Find what stopped it, such as a debugger. SIGCONT lets it go on."
+        advice = "Find what stopped it, such as a debugger."
     elif root.action == Action.DRAIN:
         advice = f"The calls agree on all ranks. {advice} Drain the host."
     if len(workers) > 1 and root.cause not in ("mismatch", "deadlock"):
@@ -89,7 +90,10 @@ def _finding(graph: WaitGraph, roots: list[Root], victims: list[int]) -> Finding
     workers, call = sorted({worker for each in roots for worker in each.workers}), root.call
     meeting = call and graph.meetings.get(graph.key_of(call))
     calls = meeting.inside if meeting else list(filter(None, [call]))
-    waited_ns = None if index.is_dump else max(map(graph.silence_ns, calls), default=None)
+    waited_ns = (
+        graph.waited_ns(meeting) if meeting else max(map(graph.silence_ns, calls), default=None)
+    )
+    waited_ns = None if index.is_dump else waited_ns
     advice = _advice(graph, root, workers)
     if victims:
         is_long = not index.is_tape and (waited_ns or 0) >= _MIN_WAIT_TOLD_NS

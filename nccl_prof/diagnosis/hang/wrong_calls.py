@@ -31,7 +31,10 @@ def _compare(graph: WaitGraph, calls: list[Call]) -> Disagreement | None:
 
 def calls_in(graph: WaitGraph, meeting: Meeting) -> list[Call]:
     """Return every rank's call of a meeting, including those that finished it and went on."""
-    finished = (graph.standings.finished_part(worker, meeting.call) for worker in meeting.finished)
+    finished = (
+        graph.standings.finished_part(worker, meeting.call)
+        for worker in meeting.finished + meeting.hidden
+    )
     return [*meeting.inside, *meeting.behind, *filter(None, finished)]
 
 
@@ -48,7 +51,9 @@ def _oldest_collectives(graph: WaitGraph) -> dict[int, list[Call]]:
 def _other_function(graph: WaitGraph, oldest: list[Call]) -> Disagreement | None:
     """Compare the ranks' oldest collectives, unless some rank is simply further on."""
     meetings = (graph.meetings.get(key) for key in {graph.key_of(call) for call in oldest})
-    if len({call.func for call in oldest}) < 2 or any(each and each.finished for each in meetings):
+    if len({call.func for call in oldest}) < 2 or any(
+        each and (each.finished or each.hidden) for each in meetings
+    ):
         return None
     if len({(call.func, call.seq) for call in oldest}) > len({call.func for call in oldest}):
         return None
@@ -78,7 +83,7 @@ def earlier_mismatch(graph: WaitGraph, meeting: Meeting) -> Root | None:
     standings, comm = graph.standings, meeting.call.comm
     if graph.index.is_dump:
         return None  # A dump's finished calls may share a `seq`.
-    for calls in standings.last_passed_on(comm):
+    for calls in standings.last_passed_on[comm]:
         if len(calls) > 1 and (found := _compare(graph, calls)):
             return _as_root(graph, found, meeting.call)
     # A call's number is its place among all of a rank's calls, including its sends and receives.

@@ -63,8 +63,13 @@ def _step_coverage(
         yield Coverage(["straggler"], False, reason)
 
 
-def _doubts(lost: LostTime | None, account: Account, facts: TraceFacts) -> Iterator[str]:
+def _doubts(
+    lost: LostTime | None, account: Account, facts: TraceFacts, is_whole: bool
+) -> Iterator[str]:
     """Yield the reasons for which a slow job could look healthy in this trace."""
+    if lost is None and not account.parts and not is_whole:
+        yield "the filters leave no operation to judge"
+        return
     if lost is None:
         yield "no times of different ranks could be compared"
         return
@@ -128,8 +133,9 @@ class Slowdowns(Detector):
         return DetectorResult(
             sorted(findings, key=lambda finding: -(finding.cost_ns or 0)),
             [*_step_coverage(lost, account, facts), *self._network_coverage(facts)],
-            list(_doubts(lost, account, facts)),
-            lost.unexplained_share if lost else None,
+            list(_doubts(lost, account, facts, only.is_all)),
+            # Gaps between sampled calls include waiting, which would count as lost time.
+            lost.unexplained_share if lost and not account.index.is_sampled else None,
         )
 
     def _network_coverage(self, facts: TraceFacts) -> Iterator[Coverage]:

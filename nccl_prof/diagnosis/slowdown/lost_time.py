@@ -18,6 +18,7 @@ from nccl_prof.diagnosis.slowdown.shared_faults import (
     slow_stage_finding,
     slowdown_finding,
 )
+from nccl_prof.diagnosis.slowdown.significance import MIN_EVENTS
 from nccl_prof.diagnosis.slowdown.stages import find_slow_stages
 from nccl_prof.diagnosis.slowdown.stragglers import straggler_finding
 from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_stragglers
@@ -83,6 +84,9 @@ def explain_lost_time(
     suspects = find_stragglers(
         compared, _may_be_victims(account, compared, facts), facts.index.host_number
     )
+    if account.index.is_sampled and not has_steps:
+        # A gap between sampled calls holds other calls, so a single long one may be only waiting.
+        suspects = [each for each in suspects if len(each.late_rows) >= MIN_EVENTS]
     suspects += find_slow_stages(account, compared) if has_steps else []
     costs = weigh(suspects, compared, case.replay, has_slow_network)
     findings, unexplained_ns = [], costs.unexplained_ns

@@ -14,8 +14,11 @@ from nccl_prof.diagnosis.slowdown.costs import Costed
 from nccl_prof.diagnosis.slowdown.evidence import Details, GpuEvidence, details_of
 from nccl_prof.diagnosis.slowdown.suspects import Suspect, cause_of
 
-# A rank that moves this many times its peers' bytes has been given more work.
-_MIN_DATA_RATIO = 1.2
+# A rank has been given more work if it moves the first share more data than its peers. The second
+# share is enough if it explains half of the rank's extra time.
+_MUCH_MORE_DATA, _MIN_MORE_DATA = 0.2, 0.05
+# The judged steps reach the trace's end if they stop this many steps, or this share, before it.
+_STEPS_AT_END, _SHARE_AT_END = 3, 0.05
 # A fault that shows in this share of the steps since it began is said to be in each step.
 _EACH_STEP_SHARE = 0.9
 # A cost gets a lower bound if less than this share of it was measured.
@@ -53,18 +56,31 @@ def _how_often(case: Case, details: Details, n_late: int, n_chances: int) -> str
     return f"in {n_late:,} of {n_chances:,} steps"
 
 
-def _action(case: Case, suspect: Suspect, cause: str, has_more_data: bool) -> Action:
+def _is_still_slow(case: Case, suspect: Suspect) -> bool:
+    """Tell whether a lasting delay goes on to the end of the trace, and not only of a filter's."""
+    times, delay_ns = case.compared.times, suspect.worst_ns
+    if not suspect.is_lasting or 2 * delay_ns[-2:].max() < np.median(delay_ns[suspect.late_rows]):
+        return False
+    last_ns = int(case.facts.activity.latest["moved_ns"].max())
+    all_times = case.account.all_times
+    judged_until_ns = all_times.start_ns[-1] + all_times.duration_ns[-1]
+    slack_ns = max(_STEPS_AT_END * times.duration_ns.max(), _SHARE_AT_END * case.compared.total_ns)
+    return bool(last_ns - judged_until_ns <= slack_ns)
+
+
+def _action(case: Case, suspect: Suspect, cause: str, details: Details) -> Action:
     """Advise draining only for a minority of GPUs that stay slow, and only from sound data."""
-    if has_more_data:
+    more_data, more_time = details.data_ratio - 1, details.slowdown - 1
+    if more_data >= min(_MUCH_MORE_DATA, max(more_time / 2, _MIN_MORE_DATA)):
         return Action.REBALANCE
-    compared, rows = case.compared, suspect.late_rows
+    compared, metadata = case.compared, case.facts.metadata
     n_peers = np.isin(compared.role, compared.role[suspect.workers]).sum()
     is_minority = 2 * len(suspect.workers) <= n_peers
-    is_still_slow = suspect.is_lasting and rows[-1] >= len(compared.times) - 2
-    has_peers = compared.has_peer[rows][:, suspect.workers].all()
-    is_sound = case.facts.metadata.is_complete and not case.account.turn_ns
-    is_hardware = cause == "gpu" and is_minority and is_still_slow and has_peers and is_sound
-    return Action.DRAIN if is_hardware else Action.INVESTIGATE
+    has_peers = compared.has_peer[suspect.late_rows][:, suspect.workers].all()
+    is_damaged = any(each.cut_short or each.damaged_bytes for each in metadata.processes)
+    is_sound = metadata.is_complete and not is_damaged and not case.account.turn_ns
+    is_hardware = cause == "gpu" and is_minority and has_peers and is_sound
+    return Action.DRAIN if is_hardware and _is_still_slow(case, suspect) else Action.INVESTIGATE
 
 
 def _with_gpu_evidence(finding: Finding, gpu: GpuEvidence, workers: list[int]) -> Finding:
@@ -96,7 +112,7 @@ def _with_range(finding: Finding, certain_share: float) -> Finding:
 def _advice(case: Case, details: Details, cause: str, action: Action) -> str:
     if action == Action.REBALANCE:
         return (
-            f"It moves {details.data_ratio:.1f} times as much data as its peers, as a hot expert "
+            f"It moves {details.data_ratio:.2f} times as much data as its peers, as a hot expert "
             "does, so it has more work and is not faulty. Rebalance the load, and do not drain it."
         )
     advice = _ADVICE[cause]
@@ -122,7 +138,7 @@ def straggler_finding(case: Case, costed: Costed, gpu: GpuEvidence) -> Finding:
     cause = str(suspect.cause) if host_share is None else cause_of(host_share)
     # A graph replay's call time is when its turn came, which says nothing of the host.
     cause = "unknown" if details.is_replay else cause
-    action = _action(case, suspect, cause, details.data_ratio >= _MIN_DATA_RATIO)
+    action = _action(case, suspect, cause, details)
     n_late = round(compared.weight[rows].sum())
     last_row = rows[-1] if suspect.is_lasting else len(compared.times) - 1
     n_chances = round(compared.weight[rows[0] : last_row + 1].sum())

@@ -70,9 +70,38 @@ def test_a_slow_majority_is_named_and_not_drained(tmp_path):
     assert (finding.hosts, finding.action) == (["node0", "node1", "node3"], "investigate")
 
 
-def test_a_hot_expert_is_not_drained(tmp_path):
-    finding = only_finding(traced(tmp_path, "moe", faults=["straggler,cause=data,rank=5,factor=3"]))
+@pytest.mark.parametrize("factor", [1.15, 3])
+def test_a_hot_expert_is_not_drained(tmp_path, factor):
+    faults = [f"straggler,cause=data,rank=5,factor={factor}"]
+    finding = only_finding(traced(tmp_path, "moe", steps=20, faults=faults))
     assert (finding.ranks, finding.action) == ([5], "rebalance")
+
+
+@pytest.mark.parametrize("only", [{}, {"step": "5-20"}])
+def test_a_rank_that_has_recovered_is_not_drained(tmp_path, only):
+    trace = traced(tmp_path, "ddp", steps=40, faults=["straggler,rank=3,factor=1.5,until_step=36"])
+    assert [(each.ranks, each.action) for each in trace.diagnose(**only).findings] == [
+        ([3], "investigate")
+    ]
+
+
+@pytest.mark.parametrize("only", [{"since": "1s"}, {"step": "1-30"}])
+def test_a_part_of_a_healthy_job_is_healthy(tmp_path, only):
+    assert traced(tmp_path, "ddp", steps=60).diagnose(**only).findings == []
+
+
+def test_sampling_invents_no_lost_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_PROF_SAMPLE", "7")
+    diagnosis = traced(tmp_path, "1f1b", nodes=4, steps=10, faults=["hang,rank=11"]).diagnose()
+    assert ([each.kind for each in diagnosis.findings], diagnosis.unexplained_share) == (
+        ["hang"],
+        None,
+    )
+
+
+def test_rare_long_steps_fail_the_gate():
+    result = nccl_prof.diff(FIELD / "threads-dp-healthy", FIELD / "threads-dp-gc", fail_over="10%")
+    assert result.passed is False
 
 
 def test_the_headline_gives_the_whole_delay_of_a_step(tmp_path):

@@ -129,6 +129,45 @@ def test_the_hook_runs_once_and_its_failure_is_told(tmp_path):
     assert "the --on-hang command exited with status 3" in (tmp_path / "stderr").read_text()
 
 
+@pytest.mark.slow
+def test_an_earlier_jobs_hang_in_the_folder_is_not_reported(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path / "trace")
+    watch = ["--hang-timeout", "1s", "--on-hang", "echo hooked"]
+    done = cli("run", "-o", tmp_path / "trace", *watch, "--", "sleep", "4")
+    assert "hooked" not in done.stderr
+    assert "nothing was recorded" in done.stderr
+
+
+@pytest.mark.slow
+def test_without_stacks_a_job_that_was_cancelled_while_silent_fails_the_gate(tmp_path):
+    with running(tmp_path, "never joins") as process:
+        time.sleep(10)
+        os.killpg(process.pid, signal.SIGTERM)
+        process.wait(60)
+    assert cli("diagnose", tmp_path / "trace", "--fail-on", "hang").returncode == 1
+
+
+@pytest.mark.slow
+def test_a_signal_that_the_job_survives_does_not_excuse_a_later_hang(tmp_path):
+    late = f"trap '' TERM; {sys.executable} {JOB} 'late loader' & wait"
+    command = [*NCCL_PROF, "run", "-o", tmp_path / "trace", "--", "sh", "-c", late]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        while not list(tmp_path.glob("trace/*.ncclprof")) and process.poll() is None:
+            time.sleep(0.05)
+        time.sleep(0.3)
+        process.terminate()
+        time.sleep(10)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert verdicts(tmp_path) == [("absent", [2])]
+
+
+def test_output_that_is_no_stack_is_a_problem_and_no_crash(tmp_path, monkeypatch):
+    (tmp_path / "py-spy").write_text("#!/bin/sh\necho hello\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "not a stack" in stacks.take_stack(os.getpid()).problem
+
+
 def test_a_hook_needs_a_timeout():
     done = cli("run", "--on-hang", "true", "--", "true")
     assert (done.returncode, "--on-hang needs --hang-timeout" in done.stderr) == (2, True)
