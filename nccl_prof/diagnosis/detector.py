@@ -19,6 +19,7 @@ class Question:
 
     only: Condition  # These operations are judged to be slow or not. A hang is found anywhere.
     hang_timeout_ns: int | None = None  # If this is None, the trace shows how long is too long.
+    is_live: bool = False  # It is asked again and again of a running job, so it must be quick.
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Diagnoser:
     """Is the accumulator that accounts for the job's steps, and runs every detector."""
 
     def __init__(self, index: MemberIndex, question: Question) -> None:
-        self._steps = StepAccounting(index, question.only)
+        self._steps = StepAccounting(index, question.only, is_live=question.is_live)
         self._detectors = [detector(index, question) for detector in DETECTORS]
 
     def summarise(self, window: Window) -> list[Any]:

@@ -64,7 +64,9 @@ class LiveMetrics:
         self._count(window)
         periods = [period for period in self._periods if period.index is window.index]
         if not periods or periods[-1].totals.span.length_ns() >= _HISTORY_NS:
-            new = _Period(window.index, Totals(), Diagnoser(window.index, Question(Condition())))
+            new = _Period(
+                window.index, Totals(), Diagnoser(window.index, Question(Condition(), is_live=True))
+            )
             periods = [*periods[-1:], new]
         self._periods, summary = periods, periods[-1].diagnoser.summarise(window)
         for period in periods:

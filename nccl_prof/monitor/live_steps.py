@@ -16,7 +16,7 @@ _N_LATEST_STEPS = 5
 
 class LiveSteps(StepAccounting):
     def __init__(self, index: MemberIndex) -> None:
-        super().__init__(index)
+        super().__init__(index, is_live=True)
         self._verdict: tuple[list[Finding], int | None] = [], None
         self._has_news = False
 

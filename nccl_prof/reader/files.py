@@ -72,17 +72,22 @@ class Listing:
     not_read: list[Path]  # One file of each process that was left out.
 
 
+def _segment_in(data: bytes, path: Path, size: int, start: int) -> Part | None:
+    """Find the first whole segment in bytes that were read from an offset of a file."""
+    try:
+        found = _format.first_segment(data)
+    except _format.NewerFormatError as version:
+        raise newer_format(path, version) from None
+    return Part(path, size, start + found[0], Fields(found[1])) if found else None
+
+
 def first_segment(path: Path, size: int, start: int) -> Part | None:
     """Find the first whole segment at or after an offset, reading as little as possible."""
     window, data = _FIRST_WINDOW_BYTES, b""
     while True:
         data += read_bytes(path, start + len(data), max(min(window, size - start) - len(data), 0))
-        try:
-            found = _format.first_segment(data)
-        except _format.NewerFormatError as version:
-            raise newer_format(path, version) from None
-        if found:
-            return Part(path, size, start + found[0], Fields(found[1]))
+        if found := _segment_in(data, path, size, start):
+            return found
         if start + window >= size or window >= MAX_SEGMENT_BYTES:
             return None
         window += max(window // 4, _FIRST_WINDOW_BYTES)
@@ -208,16 +213,19 @@ def _last_segment(part: Part) -> Part | None:
     data = read_bytes(part.path, start, max(part.size - start, 0))
     at = len(data)
     while (at := data.rfind(_format.MAGIC, 0, at)) >= 0:
-        if found := first_segment(part.path, part.size, start + at):
+        if found := _segment_in(data[at:], part.path, part.size, start + at):
             return found
     return part if start == part.offset + 1 else None
 
 
-def from_last(parts: list[Part], is_early: Callable[[Part, int], bool]) -> list[Part]:
+def from_last(
+    parts: list[Part], is_early: Callable[[Part, int], bool], is_near_end: bool
+) -> list[Part]:
     """Return a stream from the last of its segments that is early enough, or else all of it.
 
     `is_early` gets a segment, and the number of bytes from there to the stream's end. This is a
     binary search, so `is_early` must hold for all segments up to some point, and for none after.
+    With `is_near_end`, the last segment is tried first.
     """
     bytes_after = 0
     for index in reversed(range(len(parts))):
@@ -226,8 +234,7 @@ def from_last(parts: list[Part], is_early: Callable[[Part, int], bool]) -> list[
             bytes_after += best.size
             continue
         limit = best.size
-        # Most searches end at the last segment.
-        if last := _last_segment(best):
+        if is_near_end and (last := _last_segment(best)):
             is_found = is_early(last, bytes_after + last.size - last.start)
             best, limit = (last, last.offset) if is_found else (best, last.offset)
         while limit - best.offset > 1:

@@ -41,13 +41,18 @@ class Selection:
         return self.budget_bytes and self.budget_bytes // _SEGMENT_BYTES
 
 
-def _stream_from(parts: list[Part], is_early_enough: Callable[[Part, int], bool]) -> Stream:
-    kept = from_last(parts, is_early_enough)
+def _stream_from(
+    parts: list[Part], is_early_enough: Callable[[Part, int], bool], is_near_end: bool = True
+) -> Stream:
+    kept = from_last(parts, is_early_enough, is_near_end)
     return Stream(kept, skipped_start=not kept[0].is_whole_file or kept[0] is not parts[0])
 
 
-def _stream_since(parts: list[Part], host_ns: int) -> Stream:
-    return _stream_from(parts, lambda part, _: (part.process.number("begin_ns") or 0) <= host_ns)
+def _stream_since(parts: list[Part], host_ns: int, is_near_end: bool = True) -> Stream:
+    def is_early_enough(part: Part, bytes_left: int) -> bool:
+        return (part.process.number("begin_ns") or 0) <= host_ns
+
+    return _stream_from(parts, is_early_enough, is_near_end)
 
 
 def _last_segment(parts: list[Part]) -> Stream:
@@ -119,12 +124,12 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
     stream = Stream(parts)
     if selection.since_ns is not None:
         since_ns = origin_ns + selection.since_ns - _STRETCH_MARGIN_NS
-        stream = _stream_since(parts, min(since_ns, end_ns))
+        stream = _stream_since(parts, min(since_ns, end_ns), is_near_end=False)
     if selection.until_ns is None:
         return stream
     # The timeline cannot have begun after this process did, whatever the wall clocks say.
     until_ns = started_ns + selection.until_ns + _STRETCH_MARGIN_NS
-    after = _stream_since(stream.parts, until_ns).parts
+    after = _stream_since(stream.parts, until_ns, is_near_end=False).parts
     if after[0].process.count("segment") + 1 >= end[0].process.count("segment"):
         return stream
     *before, last = stream.parts[: len(stream.parts) - len(after) + 1]

@@ -13,7 +13,7 @@ from nccl_prof.analysis.steps.cells import Cells, EndedSteps, OpenSteps, StepTim
 from nccl_prof.analysis.steps.excerpt import Excerpt, ExcerptKeeper, Part
 from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages, has_starts, kernels_of
 from nccl_prof.analysis.steps.learning import Decision, Held, Learner, Source
-from nccl_prof.analysis.steps.ledger import Ledger
+from nccl_prof.analysis.steps.ledger import MAX_CELLS, MAX_LIVE_CELLS, Ledger
 from nccl_prof.analysis.steps.numbering import shared_labels
 from nccl_prof.analysis.steps.own_time import GapMeter, lateness_by_operation
 from nccl_prof.analysis.steps.turns import turn_ns
@@ -26,6 +26,8 @@ from nccl_prof.reader.metadata import TraceMetadata
 # Steps are closed once they have this many cells. A worker that is further behind is left out.
 _MAX_OPEN_CELLS = 50_000
 _MIN_STEPS_BEHIND = 2
+# This many of the latest steps are never sampled out, so that a change shows as soon as it begins.
+_N_LATEST_STEPS = 12
 _MIN_CONCURRENT_SHARE = 0.01
 
 OnSteps = Callable[[Cells, StepTimes], None]
@@ -91,9 +93,11 @@ class KernelSummary:
 class _Books:
     """Does the accounting, once it has been decided how steps are numbered."""
 
-    def __init__(self, index: MemberIndex, decision: Decision, keeper: ExcerptKeeper) -> None:
+    def __init__(
+        self, index: MemberIndex, decision: Decision, keeper: ExcerptKeeper, max_cells: int
+    ) -> None:
         self.source, self._numbering, self.keeper = decision.source, decision.numbering, keeper
-        self.usage, self.ledger = Usage.zeros(index), Ledger.empty(index.n_workers)
+        self.usage, self.ledger = Usage.zeros(index), Ledger.empty(index.n_workers, max_cells)
         self._open = OpenSteps(index.n_workers)
 
     def add(self, held: Held, use_of_shape: Array, stages: Callable[[], Array]) -> None:
@@ -115,9 +119,11 @@ class _Books:
         n_complete = self._numbering.n_complete
         if len(self._open) * len(n_complete) < _MAX_OPEN_CELLS:
             return None
-        behind = max(_MIN_STEPS_BEHIND, len(self._open) // 2)
+        behind = max(_MIN_STEPS_BEHIND, (len(self._open) - _N_LATEST_STEPS) // 2)
         oldest = n_complete[n_complete >= np.median(n_complete) - behind].min()
-        if (n_steps := min(int(oldest) - 1 - self._open.first_step, len(self._open))) <= 0:
+        if (
+            n_steps := min(int(oldest) - _N_LATEST_STEPS - self._open.first_step, len(self._open))
+        ) <= 0:
             return None
         closed = self._open.close(n_steps, n_complete)
         self.ledger = self.ledger.plus(closed)
@@ -136,6 +142,7 @@ class StepAccounting:
         only: Condition | None = None,
         on_steps: OnSteps | None = None,
         keeper: ExcerptKeeper | None = None,
+        is_live: bool = False,
     ) -> None:
         """Account for the operations that meet `only`.
 
@@ -147,6 +154,7 @@ class StepAccounting:
         self._meter, self._neighbours = GapMeter(index.n_workers), Neighbours(index)
         self._learner = Learner(index, self._neighbours.stages)
         self._books: _Books | None = None
+        self._max_cells = MAX_LIVE_CELLS if is_live else MAX_CELLS
         self._use_of_shape = np.empty(0, np.int64)
         self._turns_ns: list[int] = []
         self._has_starts, self._n_ops, self._n_timed_ops = True, 0, 0
@@ -180,7 +188,7 @@ class StepAccounting:
         if self._books is not None:
             self._enter(self._books, held)
         elif decision := self._learner.add(held):
-            self._books = _Books(self._index, decision, self._keeper)
+            self._books = _Books(self._index, decision, self._keeper, self._max_cells)
             while self._learner.held:
                 self._enter(self._books, self._learner.held.pop(0))
 
@@ -194,14 +202,16 @@ class StepAccounting:
 
     def result(self) -> Account:
         if (books := self._books) is None:
-            books = _Books(self._index, self._learner.decide(), copy.deepcopy(self._keeper))
+            books = _Books(
+                self._index, self._learner.decide(), copy.deepcopy(self._keeper), self._max_cells
+            )
             for held in self._learner.held:
                 self._enter(books, held)
         self._pass_on(books, last := books.open_steps())
         return Account(
             index=self._index,
             source=books.source,
-            ledger=books.ledger.plus(last),
+            ledger=books.ledger.plus(last, _N_LATEST_STEPS),
             usage=books.usage,
             family=self._family,
             stage=self._neighbours.stages(),

@@ -10,7 +10,9 @@ from nccl_prof.analysis.steps.kernels import mixed
 from nccl_prof.reader.columns import Array
 
 # The ledger keeps about this many cells, within these limits on the number of steps.
-_MAX_CELLS = 250_000
+MAX_CELLS = 250_000
+# A running job is judged again and again, so it keeps fewer.
+MAX_LIVE_CELLS = 50_000
 _MIN_STEPS_KEPT, _MAX_STEPS_KEPT = 48, 4000
 # The durations of this many of the latest steps are kept, however few of their cells are.
 _MAX_STEP_TIMES = 1_000_000
@@ -43,8 +45,8 @@ class Ledger:
     n_steps: int
 
     @classmethod
-    def empty(cls, n_workers: int) -> "Ledger":
-        max_steps = min(max(_MAX_CELLS // n_workers, _MIN_STEPS_KEPT), _MAX_STEPS_KEPT)
+    def empty(cls, n_workers: int, max_cells: int) -> "Ledger":
+        max_steps = min(max(max_cells // n_workers, _MIN_STEPS_KEPT), _MAX_STEPS_KEPT)
         times, none = StepTimes(*np.empty((4, 0), np.int64)), np.empty(0)
         no_steps = _Sample(Cells.zeros(0, n_workers), times, none, none)
         return cls(max_steps, 0, [no_steps], [times], 0)
@@ -74,11 +76,13 @@ class Ledger:
         """Return how many of the job's steps each kept step stands for."""
         return np.maximum(self.threshold / self._kept.importance, 1)
 
-    def plus(self, ended: EndedSteps) -> "Ledger":
+    def plus(self, ended: EndedSteps, n_sure: int = 0) -> "Ledger":
+        """Add some steps, of which the last `n_sure` are certain to be in the sample."""
         if len(times := ended.times) == 0:
             return self
         usual_ns = max(float(np.median(times.duration_ns)), 1)
         importance = 1 + (times.duration_ns / usual_ns - 1).clip(0) / _SHARE_THAT_DOUBLES_PRIORITY
+        importance[max(len(times) - n_sure, 0) :] = np.inf
         luck = (mixed(times.step + 1) + 1) / 2**40
         priority, threshold = importance / luck, self.threshold
         stored = np.concatenate([each.priority for each in self.samples])

@@ -17,7 +17,7 @@ class Hangs(Detector):
 
     def result(self, record: Record) -> DetectorResult:
         facts, activity = record.facts, record.facts.activity
-        hung = examine(facts, self.question.hang_timeout_ns)
+        hung = examine(facts, self.question.hang_timeout_ns, is_final=not self.question.is_live)
         has_progress = len(activity.unfinished) or (activity.latest["done_number"] >= 0).any()
         blind_spot, doubts = hung.blind_spot, list(filter(None, [hung.doubt]))
         if not (hung.findings or has_progress or facts.index.is_dump):

@@ -126,11 +126,14 @@ def test_a_lasting_change_of_a_tenth_is_placed_within_three_steps(tmp_path, faul
 
 
 @pytest.mark.parametrize("kind", ["slowdown,cause=compute", "straggler,rank=1,cause=gpu"])
-def test_top_shows_a_change_of_a_tenth_within_ten_steps(tmp_path, kind):
-    faults = [f"{kind},factor=1.1,from_step=200"]
-    nccl_prof.simulate(workload(*STEP, steps=210), tmp_path, faults=faults)
-    (finding,) = next(nccl_prof.top(tmp_path)).slow
-    assert (finding.kind, finding.since_step) == (kind.partition(",")[0], 200)
+@pytest.mark.parametrize(("nodes", "step"), [(2, 200), (128, 1500)], ids=["small", "sampled"])
+@pytest.mark.quick(2)
+def test_top_shows_a_change_of_a_tenth_within_ten_steps(tmp_path, kind, nodes, step):
+    faults = [f"{kind},factor=1.1,from_step={step}"]
+    nccl_prof.simulate(workload(*STEP, nodes=nodes, steps=step + 10), tmp_path, faults=faults)
+    (finding,) = next(nccl_prof.top(tmp_path, window=60)).slow
+    assert finding.kind == kind.partition(",")[0]
+    assert finding.since_step == pytest.approx(step, abs=3)
 
 
 def test_a_healthy_job_is_cleared(tmp_path):
