@@ -14,6 +14,8 @@ MAX_CELLS = 250_000
 # A running job is judged again and again, so it keeps fewer.
 MAX_LIVE_CELLS = 50_000
 _MIN_STEPS_KEPT, _MAX_STEPS_KEPT = 48, 4000
+# Steps that have left the sample are dropped once this many times its size are stored.
+_MAX_STORED_SHARE = 1.3
 # The durations of this many of the latest steps are kept, however few of their cells are.
 _MAX_STEP_TIMES = 1_000_000
 # A step that is longer than usual by this share is twice as likely to be kept.
@@ -55,9 +57,16 @@ class Ledger:
     def _kept(self) -> _Sample:
         priority = np.concatenate([each.priority for each in self.samples])
         is_kept = priority > self.threshold
-        cells = [each.cells.rows(each.priority > self.threshold) for each in self.samples]
+        rows = [np.flatnonzero(each.priority > self.threshold) for each in self.samples]
+        # One column is copied at a time, since all together are large.
+        columns = (
+            np.concatenate(
+                [getattr(s.cells, name)[own] for s, own in zip(self.samples, rows, strict=True)]
+            )
+            for name in Cells.names()
+        )
         return _Sample(
-            Cells.concat(cells),
+            Cells(*columns),
             StepTimes.concat([each.times for each in self.samples]).take(is_kept),
             np.concatenate([each.importance for each in self.samples])[is_kept],
             priority[is_kept],
@@ -90,7 +99,7 @@ class Ledger:
             threshold = max(threshold, np.sort(np.append(stored, priority))[-self.max_steps - 1])
         rows = np.flatnonzero(priority > threshold)
         new = _Sample(ended.cells(rows), times.take(rows), importance[rows], priority[rows])
-        old = [self._kept] if len(stored) > 2 * self.max_steps else self.samples
+        old = [self._kept] if len(stored) > _MAX_STORED_SHARE * self.max_steps else self.samples
         all_times = [*self.all_times, times]
         while sum(map(len, all_times[1:])) >= _MAX_STEP_TIMES:
             del all_times[0]
