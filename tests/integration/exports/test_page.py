@@ -167,7 +167,7 @@ def test_a_log_shows_what_it_has_and_says_what_it_lacks(browser, tmp_path, sourc
 def test_names_stay_text(browser, tmp_path, name):
     trace = training(tmp_path / "trace", name, host=name, regions=("forward", name))
     with visit(browser, page_of(trace, tmp_path, by="region")) as page:
-        assert page.inner_text("#findings h3").count(name) == 2
+        assert page.inner_text("#findings h3").startswith(f"Rank 2 ({name}, GPU 2) is ")
         assert page.locator("#comm option").all_inner_texts() == ["all", name]
         assert page.locator("#operations td").all_inner_texts()[:3:2] == [name, name]
         page.evaluate("Plotly.Fx.hover('timeline-plot', [{curveNumber: 0, pointNumber: 0}])")
