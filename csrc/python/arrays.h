@@ -27,6 +27,7 @@ nanobind::object to_array(std::vector<T>& column) {
   return nanobind::ndarray<nanobind::numpy, Shown, nanobind::ndim<1>>(data, {size}, owner).cast();
 }
 
+void define_fields(nanobind::module_& module);
 void define_reader(nanobind::module_& module);
 
 }  // namespace ncclprof::python

@@ -1,14 +1,12 @@
-// nccl_prof._format: the decoder, for Python. reader.cc adds the reader's inner loops.
+// nccl_prof._format: the decoder, for Python. fields.cc adds a block's values, and reader.cc the inner loops.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <string_view>
 
-#include "format/fields.h"
 #include "format/stream_decoder.h"
 #include "python/arrays.h"
 
@@ -29,21 +27,6 @@ nb::list to_list(const std::vector<std::string>& strings, size_t first) {
     list.append(to_bytes(strings[i]));
   }
   return list;
-}
-
-nb::dict parse_fields(const nb::bytes& encoded) {
-  nb::dict fields;
-  // Each name is made once, and kept for good. A large job has millions of fields.
-  static std::array<PyObject*, std::size(kKeyNames)> names{};
-  const auto name = [](Key key) {
-    PyObject*& known = names.at(static_cast<size_t>(key));
-    known = known != nullptr ? known : PyUnicode_InternFromString(kKeyNames[static_cast<size_t>(key)]);
-    return nb::handle(known);
-  };
-  read_fields(
-      view(encoded), [&](Key key, int64_t value) { fields[name(key)] = value; },
-      [&](Key key, std::string_view value) { fields[name(key)] = to_bytes(value); });
-  return fields;
 }
 
 nb::object first_segment(const nb::bytes& bytes) {
@@ -138,6 +121,7 @@ void define_decoder(nb::module_& module) {
 }
 
 void define(nb::module_& module) {
+  nb::set_leak_warnings(false);  // The commands save time by not freeing their objects as they exit.
   const nb::exception<NewerFormat> newer(module, "NewerFormatError");
   const nb::exception<Malformed> malformed(module, "MalformedError");
   module.attr("VERSION") = kVersion;
@@ -148,9 +132,9 @@ void define(nb::module_& module) {
     layouts[kDetailLayouts[kind].name] = kDetailLayouts[kind].columns;
   }
   module.attr("DETAIL_COLUMNS") = layouts;
-  module.def("parse_fields", parse_fields);
   module.def("first_segment", first_segment);
   define_decoder(module);
+  python::define_fields(module);
   python::define_reader(module);
 }
 

@@ -13,6 +13,7 @@
 #include "reader/channel_summary.h"
 #include "reader/clock_fit.h"
 #include "reader/groups.h"
+#include "reader/histogram.h"
 #include "reader/replay.h"
 #include "reader/tail.h"
 #include "reader/worker_records.h"
@@ -179,6 +180,19 @@ nb::object of_groups(const InputArray<int64_t>& group, size_t min_groups) {
   return to_array(result);
 }
 
+nb::dict make_histogram(const InputArray<int64_t>& values, const InputArray<int64_t>& group) {
+  require_length(values, group.size());
+  reader::Histogram histogram = reader::make_histogram(values.data(), {group.data(), group.size(), 0});
+  nb::dict result;
+  result["group"] = to_array(histogram.group);
+  result["middle"] = to_array(histogram.middle);
+  result["count"] = to_array(histogram.count);
+  result["total"] = to_array(histogram.total);
+  result["least"] = to_array(histogram.least);
+  result["most"] = to_array(histogram.most);
+  return result;
+}
+
 nb::object ordinals(const InputArray<int64_t>& group, const std::optional<InputArray<int64_t>>& within) {
   require_length(within.value_or(group), group.size());
   reader::Column result = reader::ordinals({group.data(), group.size(), 0}, within ? within->data() : nullptr);
@@ -213,17 +227,25 @@ void copy_runs(const std::vector<nb::ndarray<nb::ro, nb::c_contig, nb::device::c
   require_length(first, source.size());
   require_length(length, source.size());
   const size_t item_bytes = out.itemsize();
+  if (std::any_of(columns.begin(), columns.end(), [&](const auto& each) { return each.dtype() != out.dtype(); })) {
+    throw std::invalid_argument("the columns differ in type");
+  }
   size_t n_copied = 0;
-  for (size_t run = 0; run < source.size(); ++run) {
-    const auto& column = columns.at(static_cast<size_t>(source(run)));
-    const auto start = static_cast<size_t>(first(run));
-    const auto n_rows = static_cast<size_t>(length(run));
-    if (column.dtype() != out.dtype() || start > column.size() ||
-        n_rows > std::min(column.size() - start, out.size() - n_copied)) {
+  for (size_t run = 0; run < source.size();) {
+    const int64_t number = source(run);
+    const int64_t start = first(run);
+    int64_t end = format::plus(start, length(run));
+    // Runs that follow one another are copied at once.
+    for (++run; run < source.size() && source(run) == number && first(run) == end; ++run) {
+      end = format::plus(end, length(run));
+    }
+    const auto& column = columns.at(static_cast<size_t>(number));
+    const auto n_rows = static_cast<size_t>(format::minus(end, start));
+    if (start < 0 || end < start || static_cast<size_t>(end) > column.size() || n_rows > out.size() - n_copied) {
       throw std::invalid_argument("a run does not fit its column");
     }
-    std::copy_n(static_cast<const char*>(column.data()) + (start * item_bytes), n_rows * item_bytes,
-                static_cast<char*>(out.data()) + (n_copied * item_bytes));
+    std::copy_n(static_cast<const char*>(column.data()) + (static_cast<size_t>(start) * item_bytes),
+                n_rows * item_bytes, static_cast<char*>(out.data()) + (n_copied * item_bytes));
     n_copied += n_rows;
   }
 }
@@ -248,7 +270,6 @@ void define_reader(nb::module_& module) {
   nb::class_<WorkerRecords>(module, "WorkerRecords")
       .def(nb::init<std::shared_ptr<format::StreamDecoder>>())
       .def("set_members", &WorkerRecords::set_members)
-      .def("keep_latest", &WorkerRecords::keep_latest)
       .def_prop_ro("clock", &WorkerRecords::clock, nb::rv_policy::copy);
   module.def("factorize", factorize);
   module.def("group_max", by_group<reader::group_max>);
@@ -257,6 +278,7 @@ void define_reader(nb::module_& module) {
   module.def("group_count", of_groups<reader::group_count>);
   module.def("first_rows", of_groups<reader::first_rows>);
   module.def("lower_median", by_group<reader::lower_median>);
+  module.def("make_histogram", make_histogram);
   module.def("ordinals", ordinals, nb::arg("group"), nb::arg("within").none());
   module.def("running_max", running_max);
   module.def("replay", replay);
@@ -265,6 +287,8 @@ void define_reader(nb::module_& module) {
   module.def("fit_clock", fit_clock);
   module.def("earliest_needed_ns",
              [](format::StreamDecoder& decoder) { return reader::earliest_needed_ns(decoder.stream()); });
+  module.def("keep_latest",
+             [](format::StreamDecoder& decoder, size_t n_kept) { reader::keep_latest(decoder.stream(), n_kept); });
   module.def("collect", collect);
   module.def("release", release);
   module.def("summarise_channels", summarise_channels, nb::arg("n_channels"), nb::arg("start"), nb::arg("end"),

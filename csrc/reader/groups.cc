@@ -1,10 +1,12 @@
 #include "reader/groups.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
 #include "format/wire.h"
+#include "reader/hash_table.h"
 
 // x86-64 can compare and multiply 64-bit integers in vectors only with these extensions, so such loops are built
 // twice. The loader picks one.
@@ -20,48 +22,6 @@ namespace {
 // Codes that are at most this many times the number of rows are looked up in a plain table, and others are hashed.
 constexpr uint64_t kTableEntriesPerRow = 8;
 constexpr uint64_t kMaxCode = uint64_t{1} << 62U;
-constexpr uint32_t kFree = UINT32_MAX;
-
-// Numbers distinct values in the order in which they first come.
-class HashTable {
- public:
-  uint32_t number_of(int64_t value) {
-    const size_t slot = find(value);
-    if (slots_[slot] != kFree) {
-      return slots_[slot];
-    }
-    const auto number = static_cast<uint32_t>(values_.size());
-    slots_[slot] = number;
-    values_.push_back(value);
-    if (2 * values_.size() > slots_.size()) {
-      grow();
-    }
-    return number;
-  }
-
-  [[nodiscard]] const Column& values() const { return values_; }
-
- private:
-  [[nodiscard]] size_t find(int64_t value) const {
-    size_t slot = (static_cast<uint64_t>(value) * 0x9E3779B97F4A7C15U) >> (64U - n_bits_);
-    while (slots_[slot] != kFree && values_[slots_[slot]] != value) {
-      slot = (slot + 1) & (slots_.size() - 1);
-    }
-    return slot;
-  }
-
-  void grow() {
-    n_bits_ += 2;
-    slots_.assign(size_t{1} << n_bits_, kFree);
-    for (size_t number = 0; number < values_.size(); ++number) {
-      slots_[find(values_[number])] = static_cast<uint32_t>(number);
-    }
-  }
-
-  unsigned n_bits_ = 10;
-  std::vector<uint32_t> slots_ = std::vector<uint32_t>(size_t{1} << n_bits_, kFree);
-  Column values_;
-};
 
 // Replaces each value with its place among the distinct values, and returns how many there are.
 uint64_t rank_by_hashing(Column& values) {
@@ -129,22 +89,37 @@ NCCL_PROF_VECTORIZED void append_digit(int64_t* codes, const int64_t* key, size_
   }
 }
 
-template <class Combine>
-Column reduce(const int64_t* values, const Grouping& groups, int64_t empty, Combine combine) {
-  Column result(groups.n_groups, empty);
-  int64_t* const entries = result.data();
+void require_not_negative(int64_t group) {
+  if (group < 0) {
+    throw std::invalid_argument("a group's number is negative");
+  }
+}
+
+// Combines `value_of(row)` over each group. The result grows as groups come, which saves a pass to count them.
+template <class ValueOf, class Combine>
+Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
+  Column result(groups.min_groups, empty);
   const int64_t* const group = groups.group;
   for (size_t row = 0, n_rows = groups.n_rows; row < n_rows;) {
-    // A run of one group is combined in a register, since each row would otherwise wait for the last one's store.
     const int64_t number = group[row];
-    int64_t value = entries[number];
-    for (; row < n_rows && group[row] == number; ++row) {
-      value = combine(value, values[row]);
+    if (groups[row] >= result.size()) {
+      require_not_negative(number);
+      result.resize(groups[row] + 1, empty);
     }
-    entries[number] = value;
+    // A run of one group is combined in a register, since each row would otherwise wait for the last one's store.
+    int64_t& entry = result[groups[row]];
+    int64_t value = entry;
+    for (; row < n_rows && group[row] == number; ++row) {
+      value = combine(value, value_of(row));
+    }
+    entry = value;
   }
   return result;
 }
+
+constexpr auto kMax = [](int64_t a, int64_t b) { return std::max(a, b); };
+constexpr auto kMin = [](int64_t a, int64_t b) { return std::min(a, b); };
+constexpr auto kSum = [](int64_t a, int64_t b) { return format::plus(a, b); };
 
 // Returns the value that a sort would put at `place`. It overwrites both ranges.
 //
@@ -179,17 +154,6 @@ int64_t select(int64_t* values, int64_t* spare, size_t n_values, size_t place) {
 
 }  // namespace
 
-Grouping::Grouping(const int64_t* group_of_row, size_t row_count, size_t min_groups)
-    : group(group_of_row), n_rows(row_count), n_groups(min_groups) {
-  if (n_rows > 0) {
-    const auto [low, high] = range_of(group, n_rows);
-    if (low < 0) {
-      throw std::invalid_argument("a group's number is negative");
-    }
-    n_groups = std::max(n_groups, static_cast<size_t>(high) + 1);
-  }
-}
-
 // The keys become the digits of one code. When that would overflow, the code and the key are made dense first.
 Column factorize(const std::vector<const int64_t*>& keys, size_t n_rows) {
   Column codes(n_rows);
@@ -221,51 +185,40 @@ Column factorize(const std::vector<const int64_t*>& keys, size_t n_rows) {
 }
 
 Column group_max(const int64_t* values, const Grouping& groups) {
-  return reduce(values, groups, kLowest, [](int64_t a, int64_t b) { return std::max(a, b); });
+  return reduce(groups, kLowest, [=](size_t row) { return values[row]; }, kMax);
 }
 
 Column group_min(const int64_t* values, const Grouping& groups) {
-  return reduce(values, groups, kHighest,
-                [](int64_t a, int64_t b) { return std::min(a, b == format::kUnknown ? kHighest : b); });
+  const auto known = [=](size_t row) { return values[row] == format::kUnknown ? kHighest : values[row]; };
+  return reduce(groups, kHighest, known, kMin);
 }
 
 Column group_sum(const int64_t* values, const Grouping& groups) {
-  return reduce(values, groups, 0, [](int64_t a, int64_t b) { return format::plus(a, b); });
+  return reduce(groups, 0, [=](size_t row) { return values[row]; }, kSum);
 }
 
 Column group_count(const Grouping& groups) {
-  return reduce(groups.group, groups, 0, [](int64_t count, int64_t /*value*/) { return count + 1; });
+  return reduce(groups, 0, [](size_t /*row*/) { return 1; }, kSum);
 }
 
 Column first_rows(const Grouping& groups) {
-  Column result(groups.n_groups, kHighest);
-  for (size_t row = groups.n_rows; row-- > 0;) {
-    result[groups[row]] = static_cast<int64_t>(row);
-  }
-  return result;
+  return reduce(groups, kHighest, [](size_t row) { return static_cast<int64_t>(row); }, kMin);
 }
 
 Column lower_median(const int64_t* values, const Grouping& groups) {
-  std::vector<size_t> next(groups.n_groups);
-  for (size_t row = 0; row < groups.n_rows; ++row) {
-    ++next[groups[row]];
-  }
-  size_t n_before = 0;
-  size_t largest = 0;
-  for (size_t& entry : next) {
-    largest = std::max(largest, entry);
-    n_before += std::exchange(entry, n_before);
-  }
+  const Column counts = group_count(groups);
+  std::vector<size_t> next(counts.size());
+  std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
   Column by_group(groups.n_rows);
   for (size_t row = 0; row < groups.n_rows; ++row) {
     by_group[next[groups[row]]++] = values[row];
   }
-  Column medians(groups.n_groups);
-  Column spare(largest);
-  size_t first = 0;
-  for (size_t group = 0; group < groups.n_groups; first = next[group++]) {
-    if (const size_t n_values = next[group] - first; n_values > 0) {
-      medians[group] = select(&by_group[first], spare.data(), n_values, (n_values - 1) / 2);
+  Column medians(counts.size());
+  Column spare;
+  for (size_t group = 0; group < counts.size(); ++group) {
+    if (const auto n_values = static_cast<size_t>(counts[group]); n_values > 0) {
+      spare.resize(std::max(spare.size(), n_values));
+      medians[group] = select(&by_group[next[group] - n_values], spare.data(), n_values, (n_values - 1) / 2);
     }
   }
   return medians;
@@ -283,8 +236,12 @@ Column running_max(const int64_t* values, const int64_t* within, size_t n_rows) 
 
 Column ordinals(const Grouping& groups, const int64_t* within) {
   Column result(groups.n_rows);
-  std::vector<size_t> latest_row(groups.n_groups, SIZE_MAX);
+  std::vector<size_t> latest_row;
   for (size_t row = 0; row < groups.n_rows; ++row) {
+    if (groups[row] >= latest_row.size()) {
+      require_not_negative(groups.group[row]);
+      latest_row.resize(groups[row] + 1, SIZE_MAX);
+    }
     const size_t earlier = std::exchange(latest_row[groups[row]], row);
     if (earlier != SIZE_MAX && (within == nullptr || within[earlier] == within[row])) {
       result[row] = result[earlier] + 1;

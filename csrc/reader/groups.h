@@ -13,16 +13,13 @@ using Column = std::vector<int64_t>;
 constexpr int64_t kLowest = -(int64_t{uint64_t{1} << 62U});
 constexpr int64_t kHighest = int64_t{uint64_t{1} << 62U};
 
-// Says which group each row is in. Groups are numbered from 0.
+// Says which group each row is in. Groups are numbered from 0, and a negative number throws std::invalid_argument.
 struct Grouping {
-  // There are at least `min_groups` groups. Throws std::invalid_argument if a number is negative.
-  Grouping(const int64_t* group_of_row, size_t row_count, size_t min_groups);
-
   [[nodiscard]] size_t operator[](size_t row) const { return static_cast<size_t>(group[row]); }
 
   const int64_t* group;
   size_t n_rows;
-  size_t n_groups;
+  size_t min_groups;  // A result has at least this many values.
 };
 
 // Numbers the distinct combinations of the keys from 0, in their sorted order.

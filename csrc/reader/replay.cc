@@ -7,10 +7,11 @@
 namespace ncclprof::reader {
 
 Column replay(const ReplayKernels& kernels, const ReplayLinks& links, const int64_t* events, const int64_t* cut_ns) {
-  const Grouping collectives(links.collective, links.size, 0);
+  const Grouping collectives{links.collective, links.size, 0};
+  const size_t n_collectives = group_count(collectives).size();
   // These are the latest starts so far in each collective, as recorded and as replayed.
-  Column recorded_ns(collectives.n_groups, kLowest);
-  Column replayed_ns(collectives.n_groups, kLowest);
+  Column recorded_ns(n_collectives, kLowest);
+  Column replayed_ns(n_collectives, kLowest);
   Column saved_ns(2 * kernels.size, 0);
   for (size_t place = 0; place < saved_ns.size(); ++place) {
     const auto event = static_cast<size_t>(events[place]);

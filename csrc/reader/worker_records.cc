@@ -61,13 +61,13 @@ class OpFinder {
 
 template <class T, class IsRemoved>
 void remove_by_index(std::vector<T>& values, IsRemoved is_removed) {
-  std::vector<T> kept;  // A new vector, so that the old one's memory is given back.
+  auto end = values.begin();
   for (size_t i = 0; i < values.size(); ++i) {
     if (!is_removed(i)) {
-      kept.push_back(values[i]);
+      *end++ = values[i];
     }
   }
-  values = std::move(kept);
+  values = std::vector<T>(values.begin(), end);  // A new vector, so that the old one's memory is given back.
 }
 
 // Operations that two threads issued may have been written out of order.
@@ -310,6 +310,33 @@ void release_anchors(std::vector<format::Anchor>& anchors, int64_t needed_ns) {
   }
 }
 
+void release_rows(format::EventDecoder& decoder, size_t n_rows, bool is_final) {
+  Records& records = decoder.records;
+  if (n_rows == 0 && !is_final) {
+    return;
+  }
+  size_t row = 0;
+  size_t n_ops = 0;
+  std::vector<bool> is_call_released(records.calls.size());
+  for_each_row(records, [&](const OpRecord* op, const CallRecord* call) {
+    if (row++ >= n_rows) {
+      return;
+    }
+    if (call != nullptr) {
+      is_call_released[static_cast<size_t>(call - records.calls.data())] = true;
+    }
+    if (op != nullptr) {
+      ++n_ops;
+      decoder.totals.released_op = std::clamp<int64_t>(op->number, 0, kMaxSaneValue);
+      decoder.totals.recovered_calls += op->link == CallLink::kNumber && call == nullptr ? 1 : 0;
+    }
+  });
+  release_channels(decoder, n_ops, is_final);
+  remove_by_index(records.calls, [&](size_t call) { return is_call_released[call]; });
+  records.ops = std::vector<OpRecord>(records.ops.begin() + static_cast<ptrdiff_t>(n_ops), records.ops.end());
+  release_anchors(records.anchors, records.ops.empty() ? kMaxSaneValue : sane(records.ops.front().host_ns));
+}
+
 }  // namespace
 
 void WorkerRecords::set_members(const std::vector<uint32_t>& contexts) {
@@ -342,36 +369,12 @@ void WorkerRecords::append_to(Columns& columns) {
 }
 
 void WorkerRecords::release(size_t member, size_t n_rows, bool is_final) {
-  format::EventDecoder& decoder = members_.at(member)->decoder;
-  Records& records = decoder.records;
-  if (n_rows == 0 && !is_final) {
-    return;
-  }
-  size_t row = 0;
-  size_t n_ops = 0;
-  std::vector<bool> is_call_released(records.calls.size());
-  for_each_row(records, [&](const OpRecord* op, const CallRecord* call) {
-    if (row++ >= n_rows) {
-      return;
-    }
-    if (call != nullptr) {
-      is_call_released[static_cast<size_t>(call - records.calls.data())] = true;
-    }
-    if (op != nullptr) {
-      ++n_ops;
-      decoder.totals.released_op = std::clamp<int64_t>(op->number, 0, kMaxSaneValue);
-      decoder.totals.recovered_calls += op->link == CallLink::kNumber && call == nullptr ? 1 : 0;
-    }
-  });
-  release_channels(decoder, n_ops, is_final);
-  remove_by_index(records.calls, [&](size_t call) { return is_call_released[call]; });
-  records.ops = std::vector<OpRecord>(records.ops.begin() + static_cast<ptrdiff_t>(n_ops), records.ops.end());
-  release_anchors(records.anchors, records.ops.empty() ? kMaxSaneValue : sane(records.ops.front().host_ns));
+  release_rows(members_.at(member)->decoder, n_rows, is_final);
 }
 
-void WorkerRecords::keep_latest(size_t n_kept) {
-  for (size_t member = 0; member < members_.size(); ++member) {
-    format::EventDecoder& decoder = members_[member]->decoder;
+void keep_latest(format::DecodedStream& stream, size_t n_kept) {
+  for (auto& [number, context] : stream.contexts) {
+    format::EventDecoder& decoder = context.decoder;
     sort_and_cancel(decoder);
     const Records& records = decoder.records;
     int64_t last_started = 0;
@@ -386,7 +389,7 @@ void WorkerRecords::keep_latest(size_t n_kept) {
     } else if (!records.channels.empty()) {
       continue;
     }
-    release(member, first - std::min(first, n_kept), false);
+    release_rows(decoder, first - std::min(first, n_kept), false);
   }
 }
 

@@ -87,8 +87,6 @@ class WorkerRecords {
   void append_to(Columns& columns);
   // Forgets the first rows that `append_to` gave for a member. With `is_final`, no more records will come.
   void release(size_t member, size_t n_rows, bool is_final);
-  // Forgets each member's old operations. It keeps all that may be unfinished, and `n_kept` before those.
-  void keep_latest(size_t n_kept);
 
   [[nodiscard]] const std::optional<ClockFit>& clock() const { return clock_; }
 
@@ -97,5 +95,8 @@ class WorkerRecords {
   std::vector<format::DecodedContext*> members_;
   std::optional<ClockFit> clock_;
 };
+
+// Forgets each context's old operations. It keeps all that may be unfinished, and `n_kept` before those.
+void keep_latest(format::DecodedStream& stream, size_t n_kept);
 
 }  // namespace ncclprof::reader

@@ -105,12 +105,12 @@ class Activity:
         self._pauses = Distribution()
 
     def summarise(self, window: Window) -> _Summary:
-        ops, member, size = window.ops, window.member, self.index.n_members
+        ops = window.ops
         is_done, is_unfinished = ops.state == State.DONE, ops.state >= State.RUNNING
 
         def latest(values: Array, where: Array | None = None) -> Array:
             chosen = values if where is None or where.all() else np.where(where, values, UNKNOWN)
-            return groups.group_max(chosen, member, size)
+            return window.max_by_member(chosen)
 
         times = {
             "moved_ns": latest(first_known(window.end_ns, ops.start_ns)),

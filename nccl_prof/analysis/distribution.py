@@ -12,11 +12,9 @@ import numpy as np
 
 from nccl_prof.analysis.group_table import GroupTable
 from nccl_prof.reader import groups
-from nccl_prof.reader.columns import Array, Columns, Table, joined
+from nccl_prof.reader.columns import Array, Columns, Table, joined, rows_of
 
 MAX_EXACT_VALUES = 1_000_000
-# A float32 without its 16 lowest bits has 8 significant bits. Those that remain number its bucket.
-_DROPPED_BITS = 16
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,8 @@ class Quantiles(Table):
 class Values:
     """Sums up one window's values. Its keys are still the window's own group numbers."""
 
-    totals: Columns
-    values: Columns
-    is_rounded: bool
-
-
-def _counted(key: Array, values: Array, counts: Array | None = None) -> Columns:
-    """Round the values to the middles of their buckets, and count those of each key."""
-    bucket = values.astype(np.float32).view(np.int32) >> _DROPPED_BITS
-    cell = groups.factorize(key, bucket)
-    first = groups.first_rows(cell)
-    middle = ((bucket[first] << _DROPPED_BITS) | (1 << (_DROPPED_BITS - 1))).view(np.float32)
-    count = groups.group_count(cell) if counts is None else groups.group_sum(counts, cell)
-    # Limited so that it fits an integer. No time comes near that.
-    return {
-        "key": key[first],
-        "value": np.minimum(middle, 2.0**62).astype(np.int64),
-        "count": count,
-    }
+    buckets: Columns
+    exact: Columns | None  # Each value with its key, unless there are too many to keep.
 
 
 def _in_order(group: Array, values: Array, counts: Array | None) -> tuple[Array, Array]:
@@ -83,34 +65,23 @@ class Distribution:
 
     def summarise(self, group: Array, values: Array) -> Values:
         """Sum up values by group. Negative ones are unknown, and left out."""
-        if values.min(initial=0) < 0:
-            is_known = values >= 0
-            group, values = group[is_known], values[is_known]
-        count = groups.group_count(group)
-        totals = {
-            "key": np.arange(len(count)),
-            "count": count,
-            "total": groups.group_sum(values, group),
-            "least": groups.group_min(values, group),
-            "most": groups.group_max(values, group),
-        }
-        # Rounding here or in `add` gives the same result. It is only quicker here.
-        if self._n_values + len(values) > self._max_exact:
-            return Values(totals, _counted(group, values), is_rounded=True)
-        return Values(totals, {"key": group, "value": values}, is_rounded=False)
+        buckets = groups.histogram(values, group)
+        if self._n_values + int(buckets["count"].sum()) > self._max_exact:
+            return Values(buckets, None)
+        return Values(buckets, rows_of({"key": group, "value": values}, values >= 0))
 
     def add(self, summary: Values, keys: Array) -> None:
         """Add a window's values. `keys` has the key of each of its groups."""
-        self._totals.add(summary.totals | {"key": keys[summary.totals["key"]]})
-        self._n_values += int(summary.totals["count"].sum())
-        values = summary.values | {"key": keys[summary.values["key"]]}
-        if summary.is_rounded:
-            self._rounded.add(values)
+        buckets = summary.buckets
+        totals = {name: buckets[name] for name in ("count", "total", "least", "most")}
+        key = keys[buckets["group"]]
+        self._totals.add(self._totals.reduce({"key": key, **totals}))
+        self._rounded.add({"key": key, "value": buckets["middle"], "count": buckets["count"]})
+        self._n_values += int(buckets["count"].sum())
+        if summary.exact is not None and self.is_exact:
+            self._exact.append(summary.exact | {"key": keys[summary.exact["key"]]})
         else:
-            self._exact.append(values)
-        while self._exact and not self.is_exact:
-            values = self._exact.pop()
-            self._rounded.add(_counted(values["key"], values["value"]))
+            self._exact.clear()
 
     def counts(self, keys: Array, group_of_key: Array, n_groups: int) -> Array:
         totals = self._totals.rows()

@@ -88,7 +88,7 @@ class Totals:
             n_suspect_ops=int(np.count_nonzero(ops.timing == Timing.SUSPECT)),
             n_aborted_by_worker=_value_counts(window.worker[ops.state == State.ABORTED]),
         )
-        if window.batch.raw_channels.suspicion.any():
+        if any(part.suspicion.any() for part in window.batch.raw_channels):
             channels = window.batch.channels_of(np.arange(len(ops)))
             totals.n_by_suspicion = _value_counts(
                 channels.suspicion[channels.suspicion != Suspicion.NONE]

@@ -9,7 +9,7 @@ import numpy as np
 
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns, rows_of
-from nccl_prof.reader.fields import MAX_SANE_VALUE, Fields
+from nccl_prof.reader.fields import MAX_SANE_VALUE, fields_of
 from nccl_prof.reader.shapes import Shape
 from nccl_prof.reader.streams import KERNEL_CHANNELS, Context, ImportedRows, Process
 from nccl_prof.reader.tables import State, Timing
@@ -127,8 +127,8 @@ class Member:
         channels["op"] = np.argsort(order)[channels["op"]]
         digest = hashlib.sha256(f"{source} {self.key}".encode()).digest()
         is_id = self.key.startswith("0x")
-        identity = Fields.of(
-            comm_id=int(self.key, 16) if is_id else int.from_bytes(digest[:8], "little"),
+        identity = fields_of(
+            comm_id=int(self.key, 16) % 2**64 if is_id else int.from_bytes(digest[:8], "little"),
             name=self.name,
             rank=self.rank,
             n_ranks=self.n_ranks,
@@ -138,16 +138,17 @@ class Member:
             started_ns=process.started_ns,
             mask=KERNEL_CHANNELS if self._channels else 0,
         )
-        last = None if self.last_seq is None else Fields.of(seq=self.last_seq)
+        last = None if self.last_seq is None else fields_of(seq=self.last_seq)
         return Context(
             process,
             number,
             identity,
-            Fields.of(not_logged_ops=self.n_not_logged, last_issued=last),
+            fields_of(last_issued=last),
             imported=ImportedRows(
                 ops,
                 rows_of(channels, np.argsort(channels["op"], kind="stable")),
                 [Shape(**vars(kind), is_p2p=kind.is_p2p) for kind in self.kinds],
+                self.n_not_logged,
             ),
             world_ranks=self.world_ranks,
         )
@@ -177,10 +178,10 @@ class LoggedProcess:
     def as_process(self) -> Process:
         first_ns, last_ns = self.span_ns() or (0, 0)
         times = dict.fromkeys(("started_ns", "begin_ns", "unix_ns"), first_ns)
-        fields = Fields.of(
+        fields = fields_of(
             source=self.source, warnings="\n".join(self.notes), **times, **self.facts
         )
-        process = Process(fields, fields, Fields.of(exited=1), last_ns, cut_short=self.is_cut_short)
+        process = Process(fields, fields, fields_of(exited=1), last_ns, cut_short=self.is_cut_short)
         process.contexts = [
             member.as_context(process, number, self.source)
             for number, member in enumerate(self.members, 1)

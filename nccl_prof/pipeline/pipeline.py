@@ -75,7 +75,7 @@ class Pipeline:
         """
         total = int(self.n_unread_bytes.sum())
         n_rounds = max(math.ceil(total / round_bytes(len(self.survey.sources))), 1)
-        n_rounds = 1 if self.survey.is_only_end else n_rounds  # The readers drop nearly all of it.
+        n_rounds = 1 if self.survey.ends else n_rounds  # Nearly all of it has been dropped.
         shares = np.ceil(self.n_unread_bytes / n_rounds).astype(np.int64)
         number = 0
         while number == 0 or self.n_unread_bytes.any():

@@ -49,6 +49,12 @@ class Window:
     def details(self) -> dict[str, Columns]:
         return self.batch.details
 
+    def max_by_member(self, values: Array) -> Array:
+        """Return each member's greatest known value, or LOWEST. `values` has one for each row."""
+        counts, greatest = self._n_ops_by_member, np.full(self.index.n_members, groups.LOWEST)
+        greatest[counts > 0] = np.maximum.reduceat(values, (counts.cumsum() - counts)[counts > 0])
+        return greatest.clip(groups.LOWEST)
+
     # The properties below have a value for each operation.
 
     @cached_property

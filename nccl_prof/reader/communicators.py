@@ -7,6 +7,7 @@ with one id are told apart by their size and by when they were made.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 from nccl_prof.reader.streams import Context, Process
 
@@ -33,8 +34,9 @@ def _creation_times_ns(processes: list[Process]) -> dict[Context, int]:
     for process in sorted(processes, key=lambda process: process.started_ns):
         origins_ns.setdefault(_clock_of(process), process.started_ns)
     return {
-        member: (member.identity.number("started_ns") or 0) - origins_ns[_clock_of(process)]
+        member: (member.identity.number("started_ns") or 0) - origin_ns
         for process in processes
+        for origin_ns in [origins_ns[_clock_of(process)]]
         for member in process.members
     }
 
@@ -49,8 +51,6 @@ def _split_by_time(members: list[Context], made_ns: dict[Context, int]) -> list[
     for member in sorted(members, key=lambda member: (made_ns[member], member.number)):
         by_rank[member.rank].append(member)
     references = max(by_rank.values(), key=len)
-    if len(references) == 1:
-        return [members]
     groups: dict[Context, list[Context]] = {reference: [] for reference in references}
     for of_rank in by_rank.values():
         free = list(references)
@@ -64,7 +64,7 @@ def _split_by_time(members: list[Context], made_ns: dict[Context, int]) -> list[
 
 
 def _comm_of(members: list[Context]) -> Comm:
-    n_ranks = max(member.identity.small("n_ranks") or 0 for member in members)
+    n_ranks = max(member.n_ranks or 0 for member in members)
     if n_ranks == 0:
         # Before ABI v4 only the ranks that were seen, as callers, peers or roots, tell the size.
         n_ranks = 1 + max(max(each.totals.largest_peer, each.rank or 0) for each in members)
@@ -76,16 +76,19 @@ def find_comms(processes: list[Process]) -> list[Comm]:
     for process in processes:
         for member in process.members:
             by_id[member.comm_id].append(member)
-    made_ns = _creation_times_ns(processes)
+    made_ns = cache(lambda: _creation_times_ns(processes))
     comms: list[Comm] = []
     for members in by_id.values():
         by_size = defaultdict(list)
         for member in members:
-            by_size[member.identity.small("n_ranks")].append(member)
+            by_size[member.n_ranks].append(member)
         # Before ABI v4 a member does not know the size, and an imported log may not give it.
         unknown = by_size.pop(None, [])
         groups = list(by_size.values()) or [[]]
         groups[0] += unknown
         for of_size in groups:
-            comms += map(_comm_of, _split_by_time(of_size, made_ns))
+            if len({member.rank for member in of_size}) == len(of_size):
+                comms.append(_comm_of(of_size))
+            else:
+                comms += map(_comm_of, _split_by_time(of_size, made_ns()))
     return comms

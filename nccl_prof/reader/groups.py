@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nccl_prof import _format
-from nccl_prof.reader.columns import Array
+from nccl_prof.reader.columns import Array, Columns
 
 LOWEST, HIGHEST = -(2**62), 2**62
 
@@ -74,6 +74,11 @@ def median(values: Array, group: Array, size: int = 0) -> Array:
     """Return each group's median. Of two middle values it takes the mean."""
     middle: Array = (lower_median(values, group, size) - lower_median(-values, group, size)) // 2
     return middle
+
+
+def histogram(values: Array, group: Array) -> Columns:
+    """Return a row for each bucket of each group. csrc/reader/histogram.h lists the columns."""
+    return _format.make_histogram(_int64(values), _int64(group))
 
 
 def running_max(values: Array, within: Array) -> Array:

@@ -40,7 +40,8 @@ def _batch_of(rows: ImportedRows, member: int, to_timeline_ns: int, shapes: Shap
         "channel_timing": zeros + Timing.HOST,
     }
     number, no_suspicion = channels["channel"].astype(np.uint8), np.zeros(len(op), np.uint8)
-    return Batch(Ops.of(**columns), RawChannels(channels["start_ns"], end_ns, number, no_suspicion))
+    raw = RawChannels(channels["start_ns"], end_ns, number, no_suspicion)
+    return Batch(Ops.of(**columns), [raw])
 
 
 class ImportedReader:

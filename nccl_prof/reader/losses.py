@@ -5,16 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 
 from nccl_prof.reader.streams import Context, Process
 
-# The reasons that the plugin, or an importer, counts itself.
-_COUNTED = (
-    "buffer_full",
-    "write_failed",
-    "sampled",
-    "min_bytes",
-    "unmatched",
-    "paused",
-    "not_logged",
-)
+# The reasons that the plugin counts itself.
+_COUNTED = ("buffer_full", "write_failed", "sampled", "min_bytes", "unmatched", "paused")
 _UNITS = ("ops", "channels", "others")
 _COUNTERS = {
     f"{reason}_{unit}": (reason, index) for reason in _COUNTED for index, unit in enumerate(_UNITS)
@@ -32,19 +24,22 @@ def _start_reason(process: Process) -> str:
     return "evicted" if evicted else "damaged"
 
 
+def _lost_nothing(context: Context) -> bool:
+    """Is a quick test, which nearly every context passes."""
+    totals = context.totals
+    if any(totals.missing + totals.missing_before) or totals.orphan_channels or totals.stray_ends:
+        return False
+    return context.imported is None and not context.counters.nonzero(_COUNTERS)
+
+
 def _losses_of(context: Context) -> Losses:
     totals, n_recovered = context.totals, context.totals.recovered_calls
     losses: Losses = defaultdict(lambda: [0, 0, 0])
     for key in context.counters.nonzero(_COUNTERS):
         reason, unit = _COUNTERS[key]
         losses[reason][unit] = context.counters.count(key)
-    if not (
-        losses
-        or any(totals.missing + totals.missing_before)
-        or totals.orphan_channels
-        or totals.stray_ends
-    ):
-        return losses
+    if context.imported is not None:
+        losses["not_logged"][0] = context.imported.n_not_logged
     at_start = _start_reason(context.process)
     later = "not_read" if context.process.skipped_middle else "damaged"
     for unit in (0, 1):
@@ -92,6 +87,8 @@ def find_losses(
 ) -> Iterator[tuple[Context, str, list[int]]]:
     """Yield each context's losses by reason. `members` are the numbers of those that have rows."""
     for context in process.contexts:
+        if context.number in members and _lost_nothing(context):
+            continue
         if context.number == 0:
             losses = _losses_of_process(context, gpu_losses)
         else:

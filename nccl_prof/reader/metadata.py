@@ -179,7 +179,7 @@ class TraceMetadata:
         self.workers = sorted((r for s in rows for r in s.workers), key=lambda r: r.worker)
         self.members = sorted((r for s in rows for r in s.members), key=lambda r: r.member)
         self._counters = {member: c for each in rows for member, c in each.counters.items()}
-        self._sources, self._is_only_end = survey.sources, survey.is_only_end
+        self._sources, self._is_only_end = survey.sources, survey.ends is not None
         # This moves the times of `progress` onto the timeline, once the hosts are aligned.
         self.align_progress: Callable[[list[ProgressRow]], None] = lambda _: None
         self.losses = sorted((r for s in rows for r in s.losses), key=lambda r: r.worker)

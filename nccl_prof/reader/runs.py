@@ -55,15 +55,17 @@ def _claims_of(process: Process) -> set[_Claim]:
     an importer makes up never repeat.
     """
     claims: dict[object, _Claim] = {}
-    for member in sorted(process.members, key=lambda member: member.number):
-        claim = _Claim(member.comm_id, member.identity.small("n_ranks"), member.rank)
-        first = next(iter(claims.values()), claim)
+    members = sorted(process.members, key=lambda member: member.number)
+    for member in members:
+        first = members[0]
         if member.imported is not None:
-            claims[claim] = claim
-        elif (claim.comm_id, claim.n_ranks) == (first.comm_id, first.n_ranks):
+            claims[member] = _Claim(member.comm_id, member.n_ranks, member.rank)
+        elif (member.comm_id, member.n_ranks) == (first.comm_id, first.n_ranks):
             worker = member.identity.number("device"), member.identity.number("thread")
             launcher_rank = process.first.small("launcher_rank")
-            claims.setdefault(worker, claim._replace(launcher_rank=launcher_rank))
+            claims.setdefault(
+                worker, _Claim(first.comm_id, first.n_ranks, member.rank, launcher_rank)
+            )
     return set(claims.values())
 
 

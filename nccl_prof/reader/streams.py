@@ -19,6 +19,8 @@ NETWORK_STEPS = 1 << 4
 # A read takes this much more than is wanted, so that the last block that it needs is whole.
 _FIRST_MARGIN_BYTES = 4 << 10
 _SURVEY_BYTES = 1 << 20
+# If only the end is wanted, a context keeps this many finished operations.
+_OPS_BEFORE_END = 4
 _ZEROS = bytes(16)
 
 
@@ -45,9 +47,10 @@ class ImportedRows:
     ops: Columns
     channels: Columns
     shapes: list[Shape]
+    n_not_logged: int  # The log shows that it left out so many operations.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Context:
     """Describes what one rank recorded on one communicator.
 
@@ -61,14 +64,14 @@ class Context:
     totals: ContextTotals = field(default_factory=ContextTotals)
     imported: ImportedRows | None = None
     world_ranks: list[int] | None = None  # Of the whole communicator, if a log lists them.
+    # These are from `identity`. A large job looks them up millions of times.
+    comm_id: int | None = field(init=False)
+    rank: int | None = field(init=False)
+    n_ranks: int | None = field(init=False)  # Before ABI v4, NCCL does not give it.
 
-    @cached_property
-    def comm_id(self) -> int | None:
-        return self.identity.token("comm_id")
-
-    @cached_property
-    def rank(self) -> int | None:
-        return self.identity.small("rank")
+    def __post_init__(self) -> None:
+        self.comm_id, self.rank = self.identity.token("comm_id"), self.identity.small("rank")
+        self.n_ranks = self.identity.small("n_ranks")
 
     @property
     def has_kernel_channels(self) -> bool:
@@ -94,7 +97,7 @@ class Process:
     skipped_middle: bool = False  # It chose to leave out a stretch before the end.
     contexts: list[Context] = field(default_factory=list)
 
-    @property
+    @cached_property
     def members(self) -> list[Context]:
         """Return the contexts whose communicator is known."""
         return [c for c in self.contexts if c.comm_id is not None and c.rank is not None]
@@ -257,7 +260,9 @@ class StreamReader:
             skipped_middle=stream.skipped_middle,
         )
         process.contexts = [
-            Context(process, number, Fields(identity), Fields(counters), ContextTotals(*totals))
+            Context(
+                process, number, Fields(identity), Fields(counters), ContextTotals._make(totals)
+            )
             for number, identity, counters, totals in decoder.describe_contexts()
         ]
         reserve = self._reserve
@@ -282,3 +287,20 @@ def describe(stream: Stream, with_events: bool = False, is_live: bool = False) -
         reader.read(_SURVEY_BYTES)
         reader.decoder.discard_records()
     return reader.describe()
+
+
+class DecodedEnds:
+    """Decodes the ends of streams in one go, and keeps only the latest operations of each."""
+
+    def __init__(self) -> None:
+        self.shapes = _format.Interner()
+        self.readers: dict[Process, StreamReader] = {}
+
+    def describe(self, stream: Stream) -> Process:
+        reader = StreamReader(stream, self.shapes)
+        while reader.n_unread_bytes:
+            reader.read(_SURVEY_BYTES)
+        _format.keep_latest(reader.decoder, _OPS_BEFORE_END)
+        process = reader.describe()
+        self.readers[process] = reader
+        return process

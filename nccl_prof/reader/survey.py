@@ -1,6 +1,7 @@
 """Finds out who took part in a run, in a quick first pass that decodes no event."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from nccl_base.errors import Error
@@ -9,7 +10,7 @@ from nccl_prof.reader.files import Listing, list_streams
 from nccl_prof.reader.runs import Run, split_runs
 from nccl_prof.reader.selection import Selection, select
 from nccl_prof.reader.sharing import share_out
-from nccl_prof.reader.streams import Context, Process, Stream, describe
+from nccl_prof.reader.streams import Context, DecodedEnds, Process, Stream, describe
 from nccl_prof.reader.topology import MemberId, Topology, find_topology
 from nccl_prof.reader.workspace import Workspace
 
@@ -47,12 +48,13 @@ class Survey:
     listing: Listing
     is_imported: bool
     is_live: bool  # The files are being followed as they grow.
-    is_only_end: bool = False  # Only each member's latest operations are wanted.
+    # If only each member's latest operations are wanted, the survey has already decoded them.
+    ends: DecodedEnds | None = None
 
 
 def _describe(stream: Stream, is_live: bool) -> Process:
     process = describe(stream, is_live=is_live)
-    if all(member.identity.small("n_ranks") for member in process.members):
+    if all(member.n_ranks for member in process.members):
         return process
     # Before ABI v4, only the peers in the events tell how large a communicator is.
     return describe(stream, with_events=True, is_live=is_live)
@@ -122,14 +124,16 @@ def survey_files(
         listing = list_streams(path, selection.run_id, selection.max_streams)
         places = list(range(len(listing.streams)))
     streams = dict(zip(places, select(listing.streams, selection, work.team), strict=True))
+    ends = DecodedEnds() if selection.is_only_end else None
+    describe_one = ends.describe if ends else partial(_describe, is_live=is_live)
     described = {
-        place: (_describe(streams[place], is_live), streams[place].n_bytes)
+        place: (describe_one(streams[place]), streams[place].n_bytes)
         for place in work.with_progress("Listing", places)
     }
     found = dict(sorted(pair for each in work.team.allgather(described) for pair in each.items()))
     own = {found[place][0]: stream for place, stream in streams.items()}
     survey = _survey(path, run, dict(found.values()), own, listing, is_live)
-    return replace(survey, is_only_end=selection.is_only_end)
+    return replace(survey, ends=ends)
 
 
 def survey_logs(path: Path, imported: Imported, run: int | None, work: Workspace) -> Survey:

@@ -142,7 +142,8 @@ class Batch:
     """Holds some operations, with their channels and the rarer records that came with them."""
 
     ops: Ops
-    raw_channels: RawChannels
+    # These count as one table. They are not joined, since most of their rows are never looked at.
+    raw_channels: list[RawChannels]
     # These are by the name of their SQL table. A table with no rows may be missing.
     details: dict[str, Columns] = field(default_factory=dict)
 
@@ -150,7 +151,7 @@ class Batch:
     def empty(cls) -> "Batch":
         times, codes = np.empty(0, np.int64), np.empty(0, np.uint8)
         ops = Ops.of(**dict.fromkeys(Ops.names(), times))
-        return cls(ops, RawChannels(times, times, codes, codes))
+        return cls(ops, [RawChannels(times, times, codes, codes)])
 
     @classmethod
     def merged(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -160,26 +161,30 @@ class Batch:
         for batch in batches:
             first_channel = batch.ops.first_channel + np.int32(n_channels)
             ops.append(replace(batch.ops, first_channel=first_channel))
-            n_channels += len(batch.raw_channels)
+            n_channels += sum(map(len, batch.raw_channels))
             for table, columns in batch.details.items():
                 details.setdefault(table, []).append(columns)
         return cls(
             Runs.sorting([each.member for each in ops]).join(ops),
-            RawChannels.concat([batch.raw_channels for batch in batches]),
+            [part for batch in batches for part in batch.raw_channels],
             {table: joined(parts) for table, parts in details.items()},
         )
 
+    def _raw_channels_of(self, rows: Array | slice) -> RawChannels:
+        first, length = self.ops.first_channel[rows], self.ops.n_channels[rows].astype(np.int64)
+        starts = np.cumsum([0, *map(len, self.raw_channels[:-1])])
+        source = np.searchsorted(starts, first, "right") - 1
+        return RawChannels.from_runs(self.raw_channels, source, first - starts[source], length)
+
     def compacted(self) -> "Batch":
         """Return the batch without the channels of operations that it no longer has."""
-        counts = self.ops.n_channels
-        channels = self.raw_channels.take(groups.expand_ranges(self.ops.first_channel, counts))
+        counts, channels = self.ops.n_channels, [self._raw_channels_of(slice(None))]
         first_channel = (counts.cumsum() - counts).astype(np.int32)
         return Batch(replace(self.ops, first_channel=first_channel), channels, self.details)
 
     def channels_of(self, rows: Array) -> Channels:
         """Return the channels of the operations in these rows."""
-        counts = self.ops.n_channels[rows]
-        raw = self.raw_channels.take(groups.expand_ranges(self.ops.first_channel[rows], counts))
+        counts, raw = self.ops.n_channels[rows], self._raw_channels_of(rows)
         offset_ns = np.repeat(self.ops.channel_offset_ns[rows], counts)
         start_ns, duration_ns = raw.start + offset_ns, raw.end - raw.start
         timing = np.repeat(self.ops.channel_timing[rows], counts)

@@ -8,6 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from nccl_base.units import format_ranks
 from nccl_prof.reader.communicators import Comm, find_comms
@@ -27,11 +28,10 @@ class Worker:
     @property
     def gpu(self) -> Fields:
         """Return the fields that identify its GPU."""
-        return self.members[0].identity if self.members else Fields()
+        return self.members[0].identity if self.members else Fields(b"")
 
 
-@dataclass(frozen=True)
-class MemberId:
+class MemberId(NamedTuple):
     """Holds the numbers by which the tables refer to a member."""
 
     member: int
@@ -62,9 +62,10 @@ def _split_shared_gpu(members: list[Context], comm_of: dict[Context, Comm]) -> l
 
     Two ranks of one communicator must be two workers. Other members follow their threads.
     """
-    n_needed = max(Counter(comm_of[member] for member in members).values())
-    if n_needed == 1:
+    comms = [comm_of[member] for member in members]
+    if len(set(comms)) == len(comms):
         return [members]
+    n_needed = max(Counter(comms).values())
 
     def thread_of(member: Context) -> int | None:
         return member.identity.number("thread")

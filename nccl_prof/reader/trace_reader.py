@@ -30,8 +30,8 @@ from nccl_prof.reader.timing.screening import Screened, ShiftHistory, is_send_to
 from nccl_prof.reader.timing.settling import find_settled
 
 _GROUP_BYTES = 1 << 20
-# If only the end is wanted, a member keeps this many finished operations, of about so many bytes.
-_OPS_BEFORE_END, _END_BYTES = 8, 2 << 10
+# If only the end of a process is kept, that is about this many bytes of records.
+_END_BYTES = 2 << 10
 # All processes together may keep this many bytes that have been read and not yet decoded.
 _MAX_AHEAD_BYTES = 128 << 20
 # All members together may hold back this many operations, and each at least the second number.
@@ -54,13 +54,15 @@ class _Timed:
 class TraceReader:
     def __init__(self, survey: Survey, index: MemberIndex, team: Team) -> None:
         self._survey, self._index, self._team = survey, index, team
-        self._interner, self._shapes = _format.Interner(), ShapeTable()
+        ends = survey.ends
+        self._interner, self._shapes = ends.shapes if ends else _format.Interner(), ShapeTable()
         self._shape_of_interned = np.empty(0, np.int32)
         self._n_shapes_told = 0
+        max_ahead_bytes = _MAX_AHEAD_BYTES // max(len(survey.streams), 1)
         self.streams = {
-            source: StreamReader(
-                stream, self._interner, survey.is_live, _MAX_AHEAD_BYTES // len(survey.streams)
-            )
+            source: ends.readers[source.process]
+            if ends
+            else StreamReader(stream, self._interner, survey.is_live, max_ahead_bytes)
             for source, stream in survey.streams.items()
         }
         self._workers: dict[int, _format.WorkerRecords] = {}
@@ -119,7 +121,8 @@ class TraceReader:
             }
             unpacker = self._details.unpackers.get(source)
             losses = unpacker.losses if unpacker else {}
-            rows.append(describe_source(self._survey, source, reader.describe(), clocks, losses))
+            process = source.process if self._survey.ends else reader.describe()
+            rows.append(describe_source(self._survey, source, process, clocks, losses))
         return rows
 
     def oldest_held_ns(self, source: Source) -> int:
@@ -137,11 +140,8 @@ class TraceReader:
                 file = self._survey.streams[source].parts[0].path
                 raise Error(f"{file} was deleted or changed after the trace was opened.")
             self._details.take_from(source, reader.decoder)
-            for worker in source.workers if self._survey.is_only_end else ():
-                self._workers[worker].keep_latest(_OPS_BEFORE_END)
             group.append(source)
-            n_read = n_unread - reader.n_unread_bytes
-            n_in_group += min(n_read, _END_BYTES) if self._survey.is_only_end else n_read
+            n_in_group += _END_BYTES if self._survey.ends else n_unread - reader.n_unread_bytes
             if n_in_group >= _GROUP_BYTES or source is sources[-1]:
                 yield group
                 group, n_in_group = [], 0
@@ -227,7 +227,7 @@ class TraceReader:
             to_timeline_ns[its_source],
         )
         channels = records.channels
-        raw = RawChannels(channels.start, channels.end, channels.channel, screened.suspicion)
+        raw = [RawChannels(channels.start, channels.end, channels.channel, screened.suspicion)]
         if is_preview:
             return _Timed(Batch(ops, raw), SourceStatus.ended(numbers.tolist()), [], 0)
 

@@ -84,30 +84,41 @@ class EndedSteps:
     """Holds the steps that some worker has completed. Incomplete cells are left out."""
 
     def __init__(self, rows: _CellList, is_complete: Array, n_workers: int) -> None:
-        self._rows, self._is_complete, self._n_workers = rows, is_complete, n_workers
+        self._rows, self._n_workers = rows, n_workers
+        # Each row's step is counted from 1 here. The incomplete cells are in group 0.
+        self._before_first = int(rows.step.min()) - 1 if len(rows) else 0
+        self._group = (rows.step - self._before_first) * is_complete
 
     @cached_property
     def times(self) -> StepTimes:
         """Return the medians over the workers."""
-        rows, is_complete = self._rows, self._is_complete
-        step, start_ns = rows.step[is_complete], rows.first_start_ns[is_complete]
-        place = groups.factorize(step)
-        step = number = step[groups.first_rows(place)]
+        rows, group = self._rows, self._group
+        used = 1 + np.flatnonzero(groups.group_count(group)[1:])
+
+        def medians(values: Array) -> Array:
+            found: Array = groups.lower_median(values, group)[used]
+            return found
+
+        step = number = used + self._before_first
         if rows.label.max(initial=UNKNOWN) != UNKNOWN:
-            label = groups.lower_median(rows.label[is_complete], place)
+            label = medians(rows.label)
             number = np.where(label == UNKNOWN, step, label)
-        duration_ns = groups.lower_median(rows.end_ns[is_complete] - start_ns, place)
-        return StepTimes(step, number, groups.lower_median(start_ns, place), duration_ns)
+        start_ns = rows.first_start_ns
+        return StepTimes(step, number, medians(start_ns), medians(rows.end_ns - start_ns))
 
     def cells(self, which: Array | slice = slice(None)) -> Cells:
         """Return the cells of these rows of `times`."""
-        steps, rows = self.times.step[which], self._rows
-        chosen = np.flatnonzero(np.isin(rows.step, steps) & self._is_complete)
-        row = np.full((len(steps), self._n_workers), -1)
-        row[np.searchsorted(steps, rows.step[chosen]), rows.worker[chosen]] = chosen
-        columns, is_missing = [getattr(rows, name).take(row) for name in Cells.names()], row < 0
-        for column in columns:
-            column[is_missing] = 0
+        wanted, rows = self.times.step[which] - self._before_first, self._rows
+        place_of_group = np.full(groups.n_groups(self._group), -1, np.int32)
+        place_of_group[wanted] = np.arange(len(wanted))
+        place = place_of_group.take(self._group)
+        chosen = np.flatnonzero(place >= 0)
+        row = np.full((len(wanted), self._n_workers), -1)
+        row[place[chosen], rows.worker[chosen]] = chosen
+        columns = [getattr(rows, name).take(row) for name in Cells.names()]
+        if (is_missing := row < 0).any():
+            for column in columns:
+                column[is_missing] = 0
         return Cells(*columns)
 
 

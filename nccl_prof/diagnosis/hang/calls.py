@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from nccl_base.units import format_bytes
@@ -31,6 +32,7 @@ class Series(NamedTuple):
     is_counted_apart: bool
 
 
+@lru_cache(maxsize=1 << 17)  # Looking one up is quicker than making it.
 def series_of(
     comm: int, rank: int, func: str | None, peer: int | None, is_counted_apart: bool = False
 ) -> Series:

@@ -9,14 +9,12 @@ import numpy as np
 
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.diagnosis.hang.calls import Call, Key, Progress, Series, series_of
-from nccl_prof.reader.columns import UNKNOWN, Columns, rows_of
+from nccl_prof.reader.columns import UNKNOWN, Array, Columns, rows_of
 from nccl_prof.reader.metadata import ProgressRow, TraceMetadata
 from nccl_prof.reader.shapes import WAIT_FOR_ALL
 from nccl_prof.reader.tables import State
 
 _DROPS = ("buffer_full", "write_failed", "damaged")
-_ALWAYS_KNOWN = ("member", "shape", "number", "peer", "enqueued")
-_MAYBE_UNKNOWN = ("seq", "bytes", "step", "call_ns", "start_ns")
 
 
 def calls_of(rows: Columns, metadata: TraceMetadata) -> Iterator[Call]:
@@ -26,30 +24,30 @@ def calls_of(rows: Columns, metadata: TraceMetadata) -> Iterator[Call]:
     kinds = [Progress.FINISHED, Progress.CALLED, Progress.RUNNING]
     kinds.append(Progress.UNFINISHED if is_dump else Progress.QUEUED)
     kind = np.select([state == State.DONE, state == State.UNKNOWN, has_started], [0, 1, 2], 3)
-    columns = [*(rows[name] for name in _ALWAYS_KNOWN), kind, *(rows[n] for n in _MAYBE_UNKNOWN)]
-    for row in np.stack(columns, axis=1).tolist():
-        member, shape_number, number, peer, is_enqueued, progress = row[:6]
-        seq, size, step, call_ns, start_ns = (None if x == UNKNOWN else x for x in row[6:])
-        at, shape = metadata.members[member], metadata.shapes.all[shape_number]
-        yield Call(
-            worker=at.worker,
-            comm=at.comm,
-            rank=at.rank,
-            number=number,
-            func=shape.func,
-            seq=seq,
-            peer=peer if shape.is_p2p and peer >= 0 else None,
-            bytes=size,
-            call_ns=call_ns or 0,
-            progress=kinds[progress],
-            start_ns=start_ns,
-            root=peer if shape.has_root and peer >= 0 else None,
-            dtype=shape.dtype,
-            step=step,
-            region=shape.region,
-            site=shape.site,
-            is_counted_apart=not is_enqueued,
-        )
+    index, peer, shape = metadata.index, rows["peer"], rows["shape"]
+
+    def known(values: Array, where: Array | None = None) -> list[int | None]:
+        is_known = values != UNKNOWN if where is None else where
+        return list(np.where(is_known, values.astype(object), np.array(None)))
+
+    def of_shape(name: str) -> list[str | None]:
+        return list(np.array([getattr(each, name) for each in metadata.shapes.all], object)[shape])
+
+    # The calls are made a column at a time, which is several times quicker.
+    columns = {
+        "worker": index.worker[rows["member"]].tolist(),
+        "comm": index.comm[rows["member"]].tolist(),
+        "rank": index.rank[rows["member"]].tolist(),
+        "number": rows["number"].tolist(),
+        "peer": known(peer, metadata.shapes.flag("is_p2p")[shape] & (peer >= 0)),
+        "root": known(peer, metadata.shapes.flag("has_root")[shape] & (peer >= 0)),
+        "call_ns": np.where(rows["call_ns"] == UNKNOWN, 0, rows["call_ns"]).tolist(),
+        "progress": [kinds[each] for each in kind.tolist()],
+        "is_counted_apart": (rows["enqueued"] == 0).tolist(),
+        **{name: known(rows[name]) for name in ("seq", "bytes", "step", "start_ns")},
+        **{name: of_shape(name) for name in ("func", "dtype", "region", "site")},
+    }
+    return map(Call._make, zip(*(columns[name] for name in Call._fields), strict=True))
 
 
 def _unrecorded(facts: TraceFacts, recorded: list[Call]) -> Iterator[Call]:
@@ -102,6 +100,11 @@ def oldest_wait_ns(facts: TraceFacts) -> int:
     return max([0, *(metadata.process_of(c.worker).last_seen_ns - c.call_ns for c in calls)])
 
 
+def _is_behind(call: Call, first: Call) -> bool:
+    """Tell whether a dump's send or receive waits for an earlier one on its communicator."""
+    return call.comm == first.comm and call.seq is not None and call.seq != first.seq
+
+
 class Part(Enum):
     """Says what is known of a rank's part in a call that another rank waits in."""
 
@@ -128,13 +131,14 @@ class Standings:
         self._passed: dict[tuple[int, Series], Call] = {}
         self._n_passed: dict[tuple[int, Series], int] = {}
         for call, n_calls in zip(calls_of(rows, metadata), rows["n_calls"].tolist(), strict=True):
-            self._passed[call.worker, call.series] = call
-            self._n_passed[call.worker, call.series] = n_calls
+            place = call.worker, call.series
+            self._passed[place], self._n_passed[place] = call, n_calls
         self.pending: dict[int, list[Call]] = defaultdict(list)  # By worker, the oldest first.
         for call in unfinished:
             self.pending[call.worker].append(call)
         if not self.index.is_dump:
-            self._add_calls_that_were_not_enqueued()
+            if not (rows["enqueued"].all() and facts.activity.unfinished.enqueued.all()):
+                self._add_calls_that_were_not_enqueued()
             self._add_calls_that_cannot_have_finished()
         self.pending = dict(self.pending)
         for calls in self.pending.values():
@@ -143,7 +147,9 @@ class Standings:
     def _last_called(self) -> dict[Series, dict[int, Call]]:
         """Return each worker's last call in each series."""
         last: dict[Series, dict[int, Call]] = defaultdict(dict)
-        for call in [*self._passed.values(), *(c for own in self.pending.values() for c in own)]:
+        for (worker, series), call in self._passed.items():
+            last[series][worker] = call
+        for call in (each for own in self.pending.values() for each in own):
             last[call.series][call.worker] = call
         return last
 
@@ -225,12 +231,9 @@ class Standings:
             # In a dump, all that is known is that the oldest collective must finish first.
             if self.index.is_dump and call.peer is None:
                 break
-        return calls[:1] + [c for c in calls[1:] if not self._is_behind(c, calls[0])]
-
-    def _is_behind(self, call: Call, first: Call) -> bool:
-        """Tell whether a dump's send or receive waits for an earlier one on its communicator."""
-        is_apart = call.seq is not None and call.seq != first.seq
-        return self.index.is_dump and call.comm == first.comm and is_apart
+        if self.index.is_dump:
+            return calls[:1] + [c for c in calls[1:] if not _is_behind(c, calls[0])]
+        return calls
 
     @cached_property
     def _marks(self) -> dict[tuple[int, int], int]:

@@ -68,7 +68,9 @@ def test_the_documented_keys_and_records_are_the_decoders():
             range(int(first), int(last or first) + 1), re.findall("`(.*?)`", names), strict=True
         ):
             field = bytes([2 * key] if key < 64 else [2 * key & 0x7F | 0x80, 1]) + b"\0"
-            assert next(iter(_format.parse_fields(field))).endswith(name)
+            # A name such as `_channels` is short for `sampled_channels`, after `sampled_ops`.
+            prefix = names.split("`")[1].removesuffix("_ops") if name.startswith("_") else ""
+            assert _format.Fields(field).number(prefix + name) == 0
     for kind, columns in _format.DETAIL_COLUMNS.items():
         (line,) = re.findall(rf"^\| \d+ \| `{kind}` \| (.*)", manual, re.M)
         assert re.findall(r"`(\w+)`", line)[: len(columns.split())] == columns.split()
