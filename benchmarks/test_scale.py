@@ -68,12 +68,14 @@ def test_mpi_ranks_with_a_core_each(tmp_path, tell):
     assert seconds[1] / seconds[2] >= 1.6
 
 
-@pytest.mark.parametrize("steps", [12, 100])
-def test_a_hang_among_16384_ranks_is_named_however_long_the_job_has_run(tmp_path, steps, tell):
+@pytest.mark.parametrize(("job", "steps"), [("ddp", 12), ("ddp", 100), ("3d", 8), ("3d", 40)])
+def test_a_hang_among_16384_ranks_is_named_however_long_the_job_has_run(tmp_path, job, steps, tell):
     faults = [f"hang,rank=7000,from_step={steps - 1}"]
-    nccl_prof.simulate("ddp", tmp_path, nodes=2048, steps=steps, faults=faults)
+    nccl_prof.simulate(job, tmp_path, nodes=2048, steps=steps, faults=faults)
     seconds, peak = best_of(3, "diagnose", tmp_path)
-    tell(f"a hang among 16,384 ranks, after {steps} steps: {seconds:.1f} s, {peak / 1e9:.2f} GB")
+    tell(
+        f"a hang among 16,384 ranks of {job}, after {steps} steps: {seconds:.1f} s, {peak / 1e9:.2f} GB"
+    )
     done = subprocess.run(
         [NCCL_PROF, "diagnose", tmp_path, "--format", "json"], capture_output=True
     )

@@ -5,15 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from nccl_base.team import Team
-from nccl_prof import _format
 from nccl_prof.reader.fields import Fields
 from nccl_prof.reader.files import Part, first_segment, from_last
-from nccl_prof.reader.streams import Stream, StreamReader, describe
+from nccl_prof.reader.streams import Stream, describe
 
 # A stream cannot be read from less than its last segment, which is up to about this long.
 _SEGMENT_BYTES = 64 << 10
-# This much of a segment nearly always shows that the calls from before it have finished.
-_FIRST_CALLS_BYTES = 2 << 10
 # A stretch is read with this much time to spare on each side. The hosts' clocks are not yet
 # aligned when it is chosen, and an operation is written some time after its call.
 _STRETCH_MARGIN_NS = 10 * 10**9
@@ -48,14 +45,14 @@ def _stream_from(
     return Stream(kept, skipped_start=not kept[0].is_whole_file or kept[0] is not parts[0])
 
 
-def _stream_since(parts: list[Part], host_ns: int, is_near_end: bool = True) -> Stream:
+def stream_since(parts: list[Part], host_ns: int, is_near_end: bool = True) -> Stream:
     def is_early_enough(part: Part, bytes_left: int) -> bool:
         return (part.process.number("begin_ns") or 0) <= host_ns
 
     return _stream_from(parts, is_early_enough, is_near_end)
 
 
-def _last_segment(parts: list[Part]) -> Stream:
+def last_segment(parts: list[Part]) -> Stream:
     return _stream_from(parts, lambda part, bytes_left: True)
 
 
@@ -64,7 +61,7 @@ def _last_call_ns(parts: list[Part]) -> int:
 
     The process's last segment is enough, because each segment repeats the latest call before it.
     """
-    process = describe(_last_segment(parts), with_events=True)
+    process = describe(last_segment(parts), with_events=True)
     times_ns = [
         time_ns
         for context in process.contexts
@@ -79,7 +76,7 @@ def _last_call_ns(parts: list[Part]) -> int:
 
 def idle_ns(parts: list[Part]) -> int:
     """Return the time from a process's last call to its last write."""
-    return describe(_last_segment(parts)).last_write_ns - _last_call_ns(parts)
+    return describe(last_segment(parts)).last_write_ns - _last_call_ns(parts)
 
 
 def _end_of_stream(parts: list[Part], last_ns: int) -> Stream:
@@ -88,21 +85,7 @@ def _end_of_stream(parts: list[Part], last_ns: int) -> Stream:
     It is counted back from the last call, and not from the last write, because a hung process goes
     on writing heartbeats. It uses the process's own clock, because hosts' wall clocks may disagree.
     """
-    return _stream_since(parts, _last_call_ns(parts) - last_ns)
-
-
-def _very_end(parts: list[Part]) -> Stream:
-    """Select the last segment, and earlier ones only if they have calls that may be unfinished."""
-    stream = _last_segment(parts)
-    if not stream.skipped_start:
-        return stream
-    reader = StreamReader(stream, _format.Interner())
-    for n_bytes in (_FIRST_CALLS_BYTES, reader.n_unread_bytes):
-        reader.read(n_bytes)
-        needed_ns = _format.earliest_needed_ns(reader.decoder)
-        if needed_ns >= (stream.parts[0].process.number("begin_ns") or 0):
-            return stream
-    return _stream_since(parts, needed_ns)
+    return stream_since(parts, _last_call_ns(parts) - last_ns)
 
 
 def _started_unix_ns(process: Fields) -> int:
@@ -124,12 +107,12 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
     stream = Stream(parts)
     if selection.since_ns is not None:
         since_ns = origin_ns + selection.since_ns - _STRETCH_MARGIN_NS
-        stream = _stream_since(parts, min(since_ns, end_ns), is_near_end=False)
+        stream = stream_since(parts, min(since_ns, end_ns), is_near_end=False)
     if selection.until_ns is None:
         return stream
     # The timeline cannot have begun after this process did, whatever the wall clocks say.
     until_ns = started_ns + selection.until_ns + _STRETCH_MARGIN_NS
-    after = _stream_since(stream.parts, until_ns, is_near_end=False).parts
+    after = stream_since(stream.parts, until_ns, is_near_end=False).parts
     if after[0].process.count("segment") + 1 >= end[0].process.count("segment"):
         return stream
     *before, last = stream.parts[: len(stream.parts) - len(after) + 1]
@@ -140,9 +123,7 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
 
 def _select_stream(parts: list[Part], selection: Selection, n_streams: int) -> Stream:
     if (resume_ns := (selection.resume_ns or {}).get(parts[0].process.token("stream"))) is not None:
-        return _stream_since(parts, resume_ns)
-    if selection.is_only_end:
-        return _very_end(parts)
+        return stream_since(parts, resume_ns)
     if selection.last_ns is not None:
         return _end_of_stream(parts, selection.last_ns)
     if selection.budget_bytes is not None:

@@ -19,8 +19,6 @@ NETWORK_STEPS = 1 << 4
 # A read takes this much more than is wanted, so that the last block that it needs is whole.
 _FIRST_MARGIN_BYTES = 4 << 10
 _SURVEY_BYTES = 1 << 20
-# If only the end is wanted, a context keeps this many finished operations.
-_OPS_BEFORE_END = 4
 _ZEROS = bytes(16)
 
 
@@ -287,20 +285,3 @@ def describe(stream: Stream, with_events: bool = False, is_live: bool = False) -
         reader.read(_SURVEY_BYTES)
         reader.decoder.discard_records()
     return reader.describe()
-
-
-class DecodedEnds:
-    """Decodes the ends of streams in one go, and keeps only the latest operations of each."""
-
-    def __init__(self) -> None:
-        self.shapes = _format.Interner()
-        self.readers: dict[Process, StreamReader] = {}
-
-    def describe(self, stream: Stream) -> Process:
-        reader = StreamReader(stream, self.shapes)
-        while reader.n_unread_bytes:
-            reader.read(_SURVEY_BYTES)
-        _format.keep_latest(reader.decoder, _OPS_BEFORE_END)
-        process = reader.describe()
-        self.readers[process] = reader
-        return process

@@ -1,16 +1,16 @@
 """Finds out who took part in a run, in a quick first pass that decodes no event."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from nccl_base.errors import Error
+from nccl_prof.reader.ends import DecodedEnds
 from nccl_prof.reader.fields import MAX_SANE_VALUE
 from nccl_prof.reader.files import Listing, list_streams
 from nccl_prof.reader.runs import Run, split_runs
 from nccl_prof.reader.selection import Selection, select
 from nccl_prof.reader.sharing import share_out
-from nccl_prof.reader.streams import Context, DecodedEnds, Process, Stream, describe
+from nccl_prof.reader.streams import Context, Process, Stream, describe
 from nccl_prof.reader.topology import MemberId, Topology, find_topology
 from nccl_prof.reader.workspace import Workspace
 
@@ -118,22 +118,28 @@ def survey_files(
     path: Path, selection: Selection, run: int | None, work: Workspace, is_live: bool = False
 ) -> Survey:
     """Survey a trace. `run` is counted from 1, and the default is the latest."""
+    if selection.is_only_end:
+        return _survey_ends(path, run)
     if work.team.size > 1:
         listing, places = share_out(path, work)
     else:
         listing = list_streams(path, selection.run_id, selection.max_streams)
         places = list(range(len(listing.streams)))
     streams = dict(zip(places, select(listing.streams, selection, work.team), strict=True))
-    ends = DecodedEnds() if selection.is_only_end else None
-    describe_one = ends.describe if ends else partial(_describe, is_live=is_live)
     described = {
-        place: (describe_one(streams[place]), streams[place].n_bytes)
+        place: (_describe(streams[place], is_live), streams[place].n_bytes)
         for place in work.with_progress("Listing", places)
     }
     found = dict(sorted(pair for each in work.team.allgather(described) for pair in each.items()))
     own = {found[place][0]: stream for place, stream in streams.items()}
-    survey = _survey(path, run, dict(found.values()), own, listing, is_live)
-    return replace(survey, ends=ends)
+    return _survey(path, run, dict(found.values()), own, listing, is_live)
+
+
+def _survey_ends(path: Path, run: int | None) -> Survey:
+    listing, ends = list_streams(path), DecodedEnds()
+    streams = dict(map(ends.add, listing.streams))
+    sizes = {process: stream.n_bytes for process, stream in streams.items()}
+    return replace(_survey(path, run, sizes, streams, listing, is_live=False), ends=ends)
 
 
 def survey_logs(path: Path, imported: Imported, run: int | None, work: Workspace) -> Survey:

@@ -1,5 +1,7 @@
 """Checks what is said of hangs and crashes, and of the cases in which none could be seen."""
 
+import json
+
 import pytest
 
 import nccl_prof
@@ -122,3 +124,12 @@ def test_the_end_of_a_healthy_trace_is_no_answer(tmp_path, monkeypatch):
     nccl_prof.simulate(workload(), tmp_path)
     monkeypatch.setattr(hang_at_end, "MIN_TRACE_BYTES", 0)
     assert hang_at_end.hang_at_end(tmp_path, None, None, {}) is None
+
+
+@pytest.mark.parametrize("bug", ["both-receive", "frozen", "mesh", "root", "uneven"])
+def test_the_end_of_a_real_trace_alone_names_the_hang(monkeypatch, bug):
+    name = f"torch-hang-{bug}"
+    truth = json.loads((FIELD / name / "truth.json").read_text())
+    monkeypatch.setattr(hang_at_end, "MIN_TRACE_BYTES", 0)
+    (finding,) = hang_at_end.hang_at_end(FIELD / name, None, "3s", {}).findings
+    assert finding.ranks == truth["ranks"]
