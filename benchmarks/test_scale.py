@@ -73,9 +73,7 @@ def test_a_hang_among_16384_ranks_is_named_however_long_the_job_has_run(tmp_path
     faults = [f"hang,rank=7000,from_step={steps - 1}"]
     nccl_prof.simulate(job, tmp_path, nodes=2048, steps=steps, faults=faults)
     seconds, peak = best_of(3, "diagnose", tmp_path)
-    tell(
-        f"a hang among 16,384 ranks of {job}, after {steps} steps: {seconds:.1f} s, {peak / 1e9:.2f} GB"
-    )
+    tell(f"16,384 ranks of {job}, hung after {steps} steps: {seconds:.1f} s, {peak / 1e9:.2f} GB")
     done = subprocess.run(
         [NCCL_PROF, "diagnose", tmp_path, "--format", "json"], capture_output=True
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from nccl_prof.analysis.group_table import GroupTable
 from nccl_prof.reader import groups
-from nccl_prof.reader.columns import Array, Columns, Table, joined, rows_of
+from nccl_prof.reader.columns import Array, Columns, Table, joined
 
 MAX_EXACT_VALUES = 1_000_000
 
@@ -30,8 +30,28 @@ class Quantiles(Table):
 class Values:
     """Sums up one window's values. Its keys are still the window's own group numbers."""
 
-    buckets: Columns
-    exact: Columns | None  # Each value with its key, unless there are too many to keep.
+    totals: Columns  # A key may have several rows here.
+    values: Columns
+    is_rounded: bool
+
+
+def _exact(group: Array, values: Array) -> Values:
+    count = groups.group_count(group)
+    totals = {
+        "key": np.arange(len(count)),
+        "count": count,
+        "total": groups.group_sum(values, group),
+        "least": groups.group_min(values, group),
+        "most": groups.group_max(values, group),
+    }
+    return Values(totals, {"key": group, "value": values}, is_rounded=False)
+
+
+def _rounded(group: Array, values: Array) -> Values:
+    buckets = groups.histogram(values, group)
+    key, middle = buckets.pop("group"), buckets.pop("middle")
+    counted = {"key": key, "value": middle, "count": buckets["count"]}
+    return Values({"key": key, **buckets}, counted, is_rounded=True)
 
 
 def _in_order(group: Array, values: Array, counts: Array | None) -> tuple[Array, Array]:
@@ -65,23 +85,29 @@ class Distribution:
 
     def summarise(self, group: Array, values: Array) -> Values:
         """Sum up values by group. Negative ones are unknown, and left out."""
-        buckets = groups.histogram(values, group)
-        if self._n_values + int(buckets["count"].sum()) > self._max_exact:
-            return Values(buckets, None)
-        return Values(buckets, rows_of({"key": group, "value": values}, values >= 0))
+        is_known = values >= 0
+        # Rounding here or in `add` gives the same result. It is only quicker here.
+        if self._n_values + np.count_nonzero(is_known) > self._max_exact:
+            return _rounded(group, values)
+        rows = slice(None) if is_known.all() else is_known
+        return _exact(group[rows], values[rows])
 
     def add(self, summary: Values, keys: Array) -> None:
         """Add a window's values. `keys` has the key of each of its groups."""
-        buckets = summary.buckets
-        totals = {name: buckets[name] for name in ("count", "total", "least", "most")}
-        key = keys[buckets["group"]]
-        self._totals.add(self._totals.reduce({"key": key, **totals}))
-        self._rounded.add({"key": key, "value": buckets["middle"], "count": buckets["count"]})
-        self._n_values += int(buckets["count"].sum())
-        if summary.exact is not None and self.is_exact:
-            self._exact.append(summary.exact | {"key": keys[summary.exact["key"]]})
+        self._totals.add(summary.totals | {"key": keys[summary.totals["key"]]})
+        self._n_values += int(summary.totals["count"].sum())
+        values = summary.values | {"key": keys[summary.values["key"]]}
+        if summary.is_rounded:
+            self._rounded.add(values)
         else:
-            self._exact.clear()
+            self._exact.append(values)
+        while self._exact and not self.is_exact:
+            exact = self._exact.pop()
+            group = groups.factorize(exact["key"])
+            counted = _rounded(group, exact["value"]).values
+            self._rounded.add(
+                counted | {"key": exact["key"][groups.first_rows(group)[counted["key"]]]}
+            )
 
     def counts(self, keys: Array, group_of_key: Array, n_groups: int) -> Array:
         totals = self._totals.rows()
