@@ -72,7 +72,7 @@ def test_top_takes_under_half_a_core(recorded, tmp_path, tell):
 
 def test_following_metrics_takes_under_half_a_core(recorded, tmp_path, tell):
     live = LiveMetrics(tmp_path, Selection(), None, {}, {})
-    costs = cpu_of_each_tick(recorded, tmp_path, live.update)
+    costs = cpu_of_each_tick(recorded, tmp_path, lambda: live.diagnose(live.look()))
     tell(f"metrics, updated each second: {np.mean(costs[12:]):.2f} CPU-s for each second")
     n_counted = sum(series.n_ops for series in live.metrics.series.values())
     assert n_counted == pytest.approx(1024 * 100 * N_SECONDS, rel=0.02)

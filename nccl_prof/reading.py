@@ -25,6 +25,7 @@ from nccl_prof.importers.logs import log_files, read_logs
 from nccl_prof.pipeline.accumulator import Accumulator, accumulate, update
 from nccl_prof.pipeline.pipeline import Pipeline
 from nccl_prof.pipeline.window import Window
+from nccl_prof.reader.files import has_summaries
 from nccl_prof.reader.member_index import MemberIndex, check_renaming
 from nccl_prof.reader.selection import Selection
 from nccl_prof.reader.survey import survey_files, survey_logs
@@ -82,6 +83,7 @@ class Reading:
         self.index = MemberIndex(self.survey, names)
         self._facts: TraceFacts | None = None
         self._database: Database | None = None
+        self.summary_problems: list[str] = []  # These say why the SQL tables lack some summaries.
         self._matches: dict[Condition, bool] = {}
         self._kept: list[Window] | None = None
         n_bytes = sum(source.n_bytes for source in self.survey.sources)
@@ -167,7 +169,12 @@ class Reading:
             )
             store.add_windows(self._first_rank_windows(steps))
             steps.result()
-        return Database(store, self.facts.metadata, self.work)
+        database = Database(store, self.facts.metadata, self.work)
+        if has_summaries(self.path):
+            from nccl_prof.summaries.tables import add_tables
+
+            self.summary_problems = add_tables(database, self.path)
+        return database
 
     def close(self) -> None:
         if self._database is not None:

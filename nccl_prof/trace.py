@@ -31,6 +31,7 @@ from nccl_prof.diagnosis.findings import Diagnosis
 from nccl_prof.diagnosis.registry import Diagnoser
 from nccl_prof.exports.output import Exported
 from nccl_prof.exports.request import Request, export
+from nccl_prof.reader.files import has_summaries, stream_name
 from nccl_prof.reader.selection import Selection
 from nccl_prof.reader.workspace import OnProgress, Workspace
 from nccl_prof.reading import Reading, stretch_to_read
@@ -200,11 +201,27 @@ class Trace:
         facts = self._reading.read(diagnoser, *also)
         self._require_operations()
         record = diagnoser.record(facts, self.overview)
-        self._latest = _Diagnosed(question, diagnoser.result(record), record.account)
+        diagnosis = diagnoser.result(record)
+        if question.only.is_all:
+            diagnosis = self._with_evicted_past(diagnosis)
+        self._latest = _Diagnosed(question, diagnosis, record.account)
         return self._latest
 
-    def _diagnose(self, *also: Accumulator[Any]) -> Diagnosis:
-        return self._diagnosed(Question(Condition()), *also).diagnosis
+    def _with_evicted_past(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Add what the monitor's summaries say of the time whose files the disk cap has deleted."""
+        facts, streams = self._reading.facts, self._reading.survey.listing.streams
+        lacks_files = any(loss.reason in ("evicted", "damaged") for loss in facts.metadata.losses)
+        if not lacks_files or not has_summaries(self.path):
+            return diagnosis
+        from nccl_prof.summaries.diagnosis import with_evicted_past
+
+        own = {process.first.token("stream") for process in self._reading.survey.chosen.processes}
+        series = {stream_name(p[0].path) for p in streams if p[0].process.token("stream") in own}
+        first_unix_ns = facts.unix_ns(facts.totals.first_call_ns)
+        return with_evicted_past(diagnosis, self.path, series, first_unix_ns)
+
+    def _diagnose(self, *also: Accumulator[Any]) -> tuple[Diagnosis, Account]:
+        return self._diagnosed(Question(Condition()), *also)[1:]
 
     def _summary(self) -> Summary:
         """Return a report, with the channels of the operation that took most time."""

@@ -175,6 +175,7 @@ nb::tuple as_tuple(const Table& table) {
 }
 
 void define(nb::module_& module) {
+  nb::set_leak_warnings(false);  // The commands save time by not freeing their objects as they exit.
   nb::dict types;
   for (size_t bit = 0; bit < abi::kTypeNames.size(); ++bit) {
     types[abi::kTypeNames[bit]] = 1U << bit;

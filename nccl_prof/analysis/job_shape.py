@@ -21,6 +21,8 @@ from nccl_prof.reader.member_index import MemberIndex
 # Two ranks that exchange less than this share of the busiest pair's messages are not neighbours.
 _MIN_NEIGHBOUR_SHARE = 0.05
 _MIN_MESSAGES = 3
+# A pipeline's communicator makes at most this many large collectives for each send or receive.
+_MAX_COLLECTIVES_PER_MESSAGE = 4
 # FSDP gathers its weights twice for each ReduceScatter. Sequence parallelism gathers 1.5 times.
 _MIN_FSDP_GATHERS = 1.7
 # A role needs this share of a family's bytes.
@@ -120,6 +122,28 @@ class Neighbours:
             return none
         return self._with_broken_chains(np.where(is_whole, groups.ordinals(chain), UNKNOWN))
 
+    def guessed_stages(self) -> Array:
+        """Return the stages as `stages` does, when the other ends of the sends were not recorded.
+
+        A rank's place in a communicator gives its stage, if that is the only one on which it sends.
+        Its neighbours lie a fixed distance away. In a communicator of all ranks, a distance of 1
+        does not show where one pipeline ends and the next begins.
+        """
+        index, sends = self._index, self._sends.rows()
+        enough = max(_MIN_MESSAGES, _MIN_NEIGHBOUR_SHARE * sends["n"].max(initial=0))
+        member, peer = (sends[name][sends["n"] >= enough] for name in ("member", "peer"))
+        worker, rank = index.worker[member], index.rank[member]
+
+        def only_value(values: Array) -> Array:
+            lowest = groups.group_min(values, worker, index.n_workers)
+            return np.where(lowest == groups.group_max(values, worker, index.n_workers), lowest, -1)
+
+        member, distance = only_value(member), only_value(np.abs(peer - rank))
+        is_known = (member >= 0) & (distance > 0)
+        is_known &= (distance > 1) | (index.n_ranks[member] < max(index.comm_size))
+        stage = index.rank[member] // distance.clip(1)
+        return stage if is_known.all() else np.full(index.n_workers, -1)
+
     def _with_broken_chains(self, stage: Array) -> Array:
         """Place the workers whose chain lacks a rank, by the replicas that they work with."""
         index = self._index
@@ -128,6 +152,17 @@ class Neighbours:
         of_comm = np.where(lowest == highest, lowest, -1)
         beside = groups.group_max(of_comm[index.comm], index.worker, index.n_workers).clip(-1)
         return np.where(stage == UNKNOWN, beside, stage)
+
+
+def only_if_pipelined(stage: Array, n_calls: Array) -> Array:
+    """Drop stages that come from a few sends among collectives, as when weights are scattered.
+
+    `n_calls` has a row for each member, and a column for each `Use`.
+    """
+    n_messages = n_calls[:, Use.SEND_RECV]
+    n_large = n_calls[:, Use.ALL_REDUCE : Use.REDUCE_SCATTER + 1].sum(axis=1)
+    is_pipelined = (n_messages > 0) & (n_large <= _MAX_COLLECTIVES_PER_MESSAGE * n_messages)
+    return stage if is_pipelined.any() else np.full_like(stage, -1)
 
 
 def _roles(

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from nccl_prof.analysis.filters import Condition
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
-from nccl_prof.reader.tables import State
 
 # A series is the totals of one function on one family of communicators (see `family_of`). Any
 # beyond this many are counted together, as OTHER.
@@ -72,8 +72,7 @@ class Metrics:
     def summarise(self, window: Window, is_new: Array | bool = True) -> list[tuple[_Key, Series]]:
         """Count the operations that have ended, of those that are chosen and new."""
         ops, index, funcs = window.ops, window.index, window.shapes.funcs
-        has_ended = (ops.state != State.RUNNING) & (ops.state != State.QUEUED)
-        rows = np.flatnonzero(self.only.mask(window) & has_ended & is_new)
+        rows = np.flatnonzero(self.only.mask(window) & ops.has_ended & is_new)
         families = list(map(family_of, index.comm_name, index.comm_size))
         first_of_family = {family: comm for comm, family in reversed(list(enumerate(families)))}
         comm = np.array([first_of_family[each] for each in families], np.int64)[window.comm[rows]]
@@ -100,3 +99,17 @@ class Metrics:
             series.waiting_ns += new.waiting_ns
             series.latency.add(new.latency)
             series.lateness.add(new.lateness)
+
+    def to_json(self) -> list[Any]:
+        return [
+            [key, each.n_ops, each.n_bytes, each.waiting_ns, histograms]
+            for key, each in self.series.items()
+            for histograms in [
+                [(h.counts.tolist(), h.total_ns) for h in (each.latency, each.lateness)]
+            ]
+        ]
+
+    def add_json(self, rows: list[Any]) -> None:
+        for (comm, op), n_ops, n_bytes, waiting_ns, histograms in rows:
+            latency, lateness = (Histogram(np.array(n, np.int64), ns) for n, ns in histograms)
+            self.add([((comm, op), Series(n_ops, n_bytes, waiting_ns, latency, lateness))])

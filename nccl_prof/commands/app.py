@@ -17,6 +17,7 @@ from nccl_prof.commands import (
     export,
     latency,
     machines,
+    monitor,
     query,
     replay,
     run,
@@ -25,7 +26,7 @@ from nccl_prof.commands import (
     top,
 )
 
-_READ_ONLY_COMMANDS = ("report", "channels", "diagnose", "top", "diff", "query", "export")
+_READ_ONLY_COMMANDS = ("report", "channels", "diagnose", "top", "diff", "query", "export", "hosts")
 
 app = Typer(
     add_completion=False,
@@ -42,6 +43,8 @@ app.command("report")(latency.report)
 app.command("channels")(latency.channels)
 app.command("diagnose")(diagnose.diagnose)
 app.command("top")(top.top)
+app.command("monitor")(monitor.monitor)
+app.command("hosts")(monitor.hosts)
 app.command("diff")(diff.diff)
 app.command("query")(query.query)
 app.command("export")(export.export)

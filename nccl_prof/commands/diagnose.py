@@ -1,8 +1,9 @@
 """The command `diagnose`."""
 
 import gc
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Exit, Option
 
@@ -27,6 +28,10 @@ from nccl_prof.commands.options import (
     read_trace,
     show,
 )
+from nccl_prof.commands.past import show_from_summaries
+
+if TYPE_CHECKING:
+    from nccl_prof.diagnosis.findings import Diagnosis
 
 
 def _parse_kinds(words: list[str], known: tuple[str, ...]) -> set[str]:
@@ -43,6 +48,20 @@ def _fail(trace: "nccl_prof.Trace", why: str) -> NoReturn:
     if trace._is_first_rank:
         fail_gate(why)
     raise Exit(1)
+
+
+def _apply_gate(result: "Diagnosis", gated: set[str], fail: Callable[[str], NoReturn]) -> None:
+    from nccl_prof.diagnosis.findings import unchecked_kinds
+    from nccl_prof.diagnosis.registry import KINDS
+
+    if any(finding.kind in gated for finding in result.findings):
+        raise Exit(1)
+    # A gate on every kind asks only for whatever can be checked.
+    if gated == set(KINDS) and result.checked:
+        return
+    for kind, reason in unchecked_kinds(result).items():
+        if kind in gated:
+            fail(f"it could not be checked. {reason}")
 
 
 def diagnose(
@@ -74,14 +93,18 @@ def diagnose(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Name the rank, channel or link that is slow or hung, and what it cost."""
-    from nccl_prof.diagnosis.findings import unchecked_kinds
     from nccl_prof.diagnosis.registry import KINDS
     from nccl_prof.hang_at_end import hang_at_end
+    from nccl_prof.reader.files import has_only_summaries
     from nccl_prof.reporters.findings import show_diagnosis
     from nccl_prof.reporters.latency import show_findings
 
     gated = _parse_kinds(fail_on or [], KINDS)
     is_whole = not (step or region or since or until or last or mpi)
+    if has_only_summaries(Path(trace)):
+        past = show_from_summaries(trace, run, not is_whole, limit, format, is_report=False)
+        _apply_gate(past, gated, fail_gate)
+        return
     if is_whole and (gated <= {"hang"} or gated == set(KINDS)):
         reading = prepare_to_read(name, memory_limit)
         gc.disable()  # Nearly all of the many objects that this makes stay alive until it ends.
@@ -110,11 +133,4 @@ def diagnose(
             _fail(opened, str(error))
         raise
     show(result, format, lambda terminal: show_findings(terminal, opened.overview, result, limit))
-    if any(finding.kind in gated for finding in result.findings):
-        raise Exit(1)
-    # A gate on every kind asks only for whatever can be checked.
-    if gated == set(KINDS) and result.checked:
-        return
-    for kind, reason in unchecked_kinds(result).items():
-        if kind in gated:
-            _fail(opened, f"it could not be checked. {reason}")
+    _apply_gate(result, gated, lambda why: _fail(opened, why))

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from nccl_prof.commands.options import ByOption, Format, FormatOption, LimitOption, show
+from nccl_prof.commands.past import show_from_summaries
 from nccl_prof.commands.selection import Selection, with_selection
 
 
@@ -28,8 +29,13 @@ def report(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Show where a step goes, and latency by communicator, operation and size."""
+    from nccl_prof.reader.files import has_only_summaries
     from nccl_prof.reporters.latency import show_report
 
+    if has_only_summaries(Path(selection.trace)):
+        has_filters = any([*selection.filters().values(), selection.last, by, html, machine])
+        show_from_summaries(selection.trace, selection.run, has_filters, 0, format, is_report=True)
+        return
     result = selection.open().report(by=by, html=html, machine=machine, **selection.filters())
     show(result, format, lambda terminal: show_report(terminal, result, limit, html))
 

@@ -1,6 +1,7 @@
 """The command `query`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -14,6 +15,7 @@ from nccl_prof.commands.options import (
     NoCacheOption,
     RunOption,
     TraceArgument,
+    prepare_to_read,
     read_trace,
 )
 
@@ -32,16 +34,32 @@ def query(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Run SQL on a trace's tables: ops, channels, workers, comms and more."""
+    from nccl_prof.reader.files import has_only_summaries
     from nccl_prof.reporters.as_json import write_rows
     from nccl_prof.reporters.rows import show_rows
     from nccl_prof.reporters.terminal import Terminal
 
-    opened = read_trace(trace, last=last, run=run, name=name, memory_limit=memory_limit)
-    opened._answer("SELECT 1")  # The pass that makes the tables also gives the notes.
-    for note in opened.overview.notes:
-        if note.kind not in _QUIET_NOTES:
-            Terminal(sys.stderr).paragraph(note.message, "yellow", label="! ")
-    answer = opened._answer(sys.stdin.read().removeprefix("\ufeff") if sql == "-" else sql)
+    def warn(message: str) -> None:
+        Terminal(sys.stderr).paragraph(message, "yellow", label="! ")
+
+    sql = sys.stdin.read().removeprefix("\ufeff") if sql == "-" else sql
+    if has_only_summaries(Path(trace)):
+        from nccl_prof.sql.database import Session, connect
+        from nccl_prof.sql.query import run_query
+        from nccl_prof.summaries.tables import add_tables
+
+        prepare_to_read(name, memory_limit)
+        warn("The trace is gone, so the only tables are summaries and summary_findings.")
+        session = Session(connect(temp_directory=""))
+        problems, answer = add_tables(session, Path(trace)), run_query(session, sql)
+    else:
+        opened = read_trace(trace, last=last, run=run, name=name, memory_limit=memory_limit)
+        opened._answer("SELECT 1")  # The pass that makes the tables also gives the notes.
+        for note in (each for each in opened.overview.notes if each.kind not in _QUIET_NOTES):
+            warn(note.message)
+        problems, answer = opened._reading.summary_problems, opened._answer(sql)
+    for problem in problems:
+        warn(problem)
     if format is Format.JSON:
         write_rows(answer.as_objects(), sys.stdout)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.overview import Overview
-from nccl_prof.analysis.steps.accounting import StepAccounting
+from nccl_prof.analysis.steps.accounting import Account, KernelSummary, StepAccounting
 from nccl_prof.diagnosis.data_quality import DataQuality
 from nccl_prof.diagnosis.detector import Detector, Question, Record
 from nccl_prof.diagnosis.findings import Coverage, Diagnosis, make_diagnosis
@@ -39,13 +39,21 @@ class Diagnoser:
     def summarise(self, window: Window) -> list[Any]:
         return [self._steps.summarise(window), *(d.summarise(window) for d in self._detectors)]
 
+    @staticmethod
+    def kernels_in(summary: list[Any]) -> KernelSummary | None:
+        kernels: KernelSummary | None = summary[0]
+        return kernels
+
     def add(self, summary: list[Any]) -> None:
         self._steps.add(summary[0])
         for detector, own in zip(self._detectors, summary[1:], strict=True):
             detector.add(own)
 
+    def account(self) -> Account:
+        return self._steps.result()
+
     def record(self, facts: TraceFacts, overview: Overview) -> Record:
-        return Record(facts, overview, self._steps.result())
+        return Record(facts, overview, self.account())
 
     def result(self, record: Record) -> Diagnosis:
         """Return what the detectors found, and what they could and could not look for."""

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from nccl_base.errors import Error
 from nccl_prof.analysis.facts import source_notes
 from nccl_prof.analysis.filters import Condition, Filters
+from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.diagnosis.findings import Diagnosis
 from nccl_prof.exports.output import Exported
 from nccl_prof.exports.registry import FORMATS, ExportOption, formats_with
@@ -24,7 +25,7 @@ class OpenTrace(Protocol):
 
     def _condition(self, filters: Filters) -> Condition: ...
 
-    def _diagnose(self, *also: Accumulator[Any]) -> Diagnosis: ...
+    def _diagnose(self, *also: Accumulator[Any]) -> tuple[Diagnosis, Account]: ...
 
 
 @dataclass(frozen=True)

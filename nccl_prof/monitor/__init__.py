@@ -1,1 +1,1 @@
-"""Follows the trace of a job that is still running."""
+"""Follows jobs that are still running: one for `top`, or all of a cluster's for `monitor`."""

@@ -1,23 +1,29 @@
 """Counts a running job's operations as they settle, and diagnoses its recent past."""
 
 import copy
-from collections.abc import Mapping
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nccl_base.errors import Error
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition, Contents, Filters, to_condition
 from nccl_prof.analysis.metrics import Metrics
-from nccl_prof.analysis.overview import overview
+from nccl_prof.analysis.overview import LOSS_CAUSES, overview
+from nccl_prof.analysis.steps.accounting import Account, KernelSummary
 from nccl_prof.analysis.totals import Totals
 from nccl_prof.diagnosis.detector import Question
 from nccl_prof.diagnosis.findings import Diagnosis, make_diagnosis
+from nccl_prof.diagnosis.hang.lives import DEAD_NS
 from nccl_prof.diagnosis.registry import Diagnoser
 from nccl_prof.monitor.live_job import LiveJob
 from nccl_prof.pipeline.accumulator import update
-from nccl_prof.pipeline.following import Follower
+from nccl_prof.pipeline.following import Follower, Position
 from nccl_prof.pipeline.window import Window
+from nccl_prof.reader.columns import Array
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.selection import Selection
 
@@ -32,6 +38,11 @@ class _Period:
     index: MemberIndex
     totals: Totals
     diagnoser: Diagnoser
+    is_first: bool  # It begins where the reading of its index did.
+
+
+# It is given a window, a mark on the operations to count, and the window's kernels.
+OnWindow = Callable[[Window, Array, KernelSummary | None], None]
 
 
 class LiveMetrics:
@@ -42,51 +53,95 @@ class LiveMetrics:
         run: int | None,
         names: Mapping[str, str],
         filters: Filters,
+        *,
+        position: Position | None = None,
+        hang_timeout_ns: int | None = None,
+        on_window: OnWindow | None = None,
     ) -> None:
-        self.metrics, self._filters = Metrics(Condition()), filters
-        self._job = LiveJob(
-            Follower(path, selection, _HISTORY_NS, may_skip=False, run=run, names=names)
+        self.metrics, self._filters, self._on_window = Metrics(Condition()), filters, on_window
+        # These count lost operations, by stream and reason. The trace's own counts may fall, when
+        # the files that hold them are evicted.
+        self.n_lost: dict[str, dict[str, int]] = defaultdict(dict)
+        self.follower = Follower(
+            path, selection, _HISTORY_NS, may_skip=False, run=run, names=names, position=position
         )
+        self._job = LiveJob(self.follower)
+        self._question = Question(Condition(), hang_timeout_ns, is_live=True)
         # An accumulator cannot forget. So two run at once, and the older is dropped in turn.
         self._periods: list[_Period] = []
+        self._last_writes: list[int] = []
+        self._grew_at = time.monotonic()
+        self.has_stopped = False  # Nothing has been written for so long that the job must be gone.
 
-    def update(self) -> tuple[TraceFacts, Diagnosis]:
+    def look(self, has_stopped: bool = False) -> TraceFacts:
+        """Count what is new. Once the job has stopped writing, its last operations count too."""
         look = self._job.look(self._add)
-        oldest = self._periods[0]
-        totals = copy.deepcopy(oldest.totals)
+        last_writes = [process.last_seen_ns for process in look.facts.metadata.processes]
+        if last_writes != self._last_writes:
+            self._last_writes, self._grew_at = last_writes, time.monotonic()
+        self.has_stopped = has_stopped or (time.monotonic() - self._grew_at) * 1e9 >= DEAD_NS
+        if self.has_stopped or look.facts.metadata.has_exited:
+            summary = self._periods[-1].diagnoser.summarise(look.preview)
+            self._count(look.preview, self.follower.flush(look.preview), summary)
+        totals = copy.deepcopy(self._periods[0].totals)
         totals.add(look.facts.totals)
-        facts = replace(look.facts, totals=totals)
-        if totals.n_ops == 0:
-            return facts, make_diagnosis([], [])
-        return facts, oldest.diagnoser.result(oldest.diagnoser.record(facts, overview(facts)))
+        return replace(look.facts, totals=totals)
+
+    def new_losses(self, facts: TraceFacts) -> Counter[int]:
+        """Bring `n_lost` up to date, and return how many more each worker has lost."""
+        sources, new = self.follower.pipeline.survey.sources, Counter[int]()
+        for loss in (each for each in facts.metadata.losses if each.reason in LOSS_CAUSES):
+            source = sources[facts.metadata.workers[loss.worker].process]
+            place = source.workers.index(loss.worker)
+            known = self.n_lost[f"{source.process.first.token('stream')}/{place}"]
+            new[loss.worker] += max(loss.count - known.get(loss.reason, 0), 0)
+            known[loss.reason] = max(loss.count, known.get(loss.reason, 0))
+        return +new
+
+    def lost_by_reason(self) -> Counter[str]:
+        return sum(map(Counter, self.n_lost.values()), Counter[str]())
+
+    def account(self) -> Account:
+        return self._periods[0].diagnoser.account()
+
+    def diagnose(self, facts: TraceFacts) -> tuple[Diagnosis, Account | None]:
+        """Diagnose the recent past. There is no account if the job has made no call in it."""
+        if facts.totals.n_ops == 0:
+            return make_diagnosis([], []), None
+        diagnoser, metadata = self._periods[0].diagnoser, copy.copy(facts.metadata)
+        # The steps of a later period are not counted from the job's first.
+        metadata.is_only_end = not self._periods[0].is_first
+        record = diagnoser.record(replace(facts, metadata=metadata), overview(facts))
+        return diagnoser.result(record), record.account
 
     def _add(self, window: Window) -> None:
-        self._count(window)
         periods = [period for period in self._periods if period.index is window.index]
         if not periods or periods[-1].totals.span.length_ns() >= _HISTORY_NS:
-            new = _Period(
-                window.index, Totals(), Diagnoser(window.index, Question(Condition(), is_live=True))
-            )
+            diagnoser = Diagnoser(window.index, self._question)
+            new = _Period(window.index, Totals(), diagnoser, is_first=not periods)
             periods = [*periods[-1:], new]
         self._periods, summary = periods, periods[-1].diagnoser.summarise(window)
         for period in periods:
             period.diagnoser.add(summary)
             update(period.totals, window)
+        self._count(window, self.follower.is_new(window.ops) & window.ops.has_ended, summary)
 
-    def _count(self, window: Window) -> None:
+    def _count(self, window: Window, is_new: Array, summary: list[Any]) -> None:
         def may_match(only: Condition) -> bool:
             """Assume that steps will come. Say no to an exact size, so that near ones match too."""
             return only.min_bytes is None
 
+        if self._on_window is not None:
+            self._on_window(window, is_new, Diagnoser.kernels_in(summary))
         try:
             contents = Contents(
                 window.index,
                 shapes=lambda: window.shapes,
                 has_match=may_match,
                 inferred_steps=lambda: None,
-                run_unix_ns=lambda: self._job.follower.pipeline.metadata().run_unix_ns(),
+                run_unix_ns=lambda: self.follower.pipeline.metadata().run_unix_ns(),
             )
             self.metrics.only = to_condition(contents, self._filters)
         except Error:
             return  # What the filters name has not appeared yet.
-        self.metrics.add(self.metrics.summarise(window, self._job.follower.is_new(window)))
+        self.metrics.add(self.metrics.summarise(window, is_new))

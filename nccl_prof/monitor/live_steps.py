@@ -1,17 +1,12 @@
 """Keeps account of a running job's steps, and finds what slows it, for `top`."""
 
-import numpy as np
-
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.steps.accounting import KernelSummary, StepAccounting
-from nccl_prof.analysis.steps.learning import Source
 from nccl_prof.diagnosis.findings import Finding
 from nccl_prof.diagnosis.places import with_places
 from nccl_prof.diagnosis.slowdown.evidence import GpuEvidence
 from nccl_prof.diagnosis.slowdown.lost_time import explain_lost_time
 from nccl_prof.reader.member_index import MemberIndex
-
-_N_LATEST_STEPS = 5
 
 
 class LiveSteps(StepAccounting):
@@ -30,7 +25,5 @@ class LiveSteps(StepAccounting):
             account, self._has_news = self.result(), False
             lost = explain_lost_time(account, facts, GpuEvidence(facts.index))
             findings = [with_places(each, facts) for each in lost.findings] if lost else []
-            latest_ns = account.all_times.duration_ns[-_N_LATEST_STEPS:]
-            has_steps = account.source != Source.NONE and len(latest_ns) > 0
-            self._verdict = findings, round(np.median(latest_ns)) if has_steps else None
+            self._verdict = findings, account.latest_step_ns
         return self._verdict

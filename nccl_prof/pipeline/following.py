@@ -9,7 +9,8 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,20 +18,32 @@ import numpy as np
 from nccl_prof import _format
 from nccl_prof.pipeline.pipeline import Pipeline
 from nccl_prof.pipeline.window import Window
-from nccl_prof.reader import files
+from nccl_prof.reader import files, groups
 from nccl_prof.reader.columns import Array
 from nccl_prof.reader.files import Part
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.selection import Selection
 from nccl_prof.reader.streams import Context, StreamReader
 from nccl_prof.reader.survey import Source, survey_files
+from nccl_prof.reader.tables import Ops
 from nccl_prof.reader.trace_reader import TraceReader
 from nccl_prof.reader.workspace import Workspace
 
 
-def _key_of(member: Context) -> tuple[int | None, int]:
+@dataclass(frozen=True)
+class Position:
+    """Says how far a follower has got, so that another can go on from there. It suits JSON."""
+
+    # Reading resumes at these times. Each is for one stream, by its id, and on that host's clock.
+    resume_ns: dict[str, int] = field(default_factory=dict)
+    # For each member, all operations up to this number have been given, but for those listed.
+    last_given: dict[str, int] = field(default_factory=dict)
+    not_given: dict[str, list[int]] = field(default_factory=dict)
+
+
+def member_key(member: Context) -> str:
     """Return what identifies a member in every survey."""
-    return member.process.first.token("stream"), member.number
+    return f"{member.process.first.token('stream')}/{member.number}"
 
 
 def _members_of(reader: StreamReader) -> list[int]:
@@ -40,12 +53,15 @@ def _members_of(reader: StreamReader) -> list[int]:
 class _Reading:
     """Keeps one survey's pipeline supplied with the bytes that its files gain."""
 
-    def __init__(self, pipeline: Pipeline, run_id: str | None) -> None:
+    def __init__(self, pipeline: Pipeline, selection: Selection) -> None:
         assert isinstance(pipeline.reader, TraceReader), "only our own files are followed"
         self.pipeline, self.reader, survey = pipeline, pipeline.reader, pipeline.survey
         self._sources = {each.process.first.token("stream"): each for each in survey.sources}
         self._known = {part.path: part for parts in survey.listing.streams for part in parts}
         self._n_identity_changes = dict.fromkeys(survey.sources, 0)
+        self.member_keys = list(map(member_key, survey.member_ids))
+        self._list_files = selection.list_files or partial(files.trace_files, survey.path)
+        run_id = selection.run_id
         is_found = any(each.process.first.text("run_id") == run_id for each in survey.sources)
         self._run_id = run_id if is_found else None
         # A process that has a communicator stays in the run that the survey gave it to.
@@ -83,7 +99,7 @@ class _Reading:
         """Tell the readers of their files' growth. Return False if a new survey is needed."""
         grown: dict[Source, list[Part]] = defaultdict(list)
         self._read_until_ns = {}
-        for file in files.trace_files(self.pipeline.survey.path):
+        for file in self._list_files():
             if (part := self._changed_part(file)) is None:
                 continue
             before, self._known[file] = self._known.get(file), part
@@ -111,15 +127,15 @@ class _Reading:
                     return True
         return False
 
-    def resume_points(self, history_ns: int) -> dict[int | None, int]:
+    def resume_points(self, history_ns: int) -> dict[str, int]:
         """Return a time for each stream, before which all of its operations have been given."""
         points = {}
         for source, stream in self.reader.streams.items():
-            process = stream.describe()
-            times_ns = [process.last_write_ns, self.reader.oldest_held_ns(source)]
+            written_ns = stream.decoder.last_write_ns
+            times_ns = [written_ns, self.reader.oldest_held_ns(source)]
             # The operations of a new communicator may lie anywhere in what this look has read.
-            times_ns.append(self._read_until_ns.get(source, process.last_write_ns))
-            points[process.first.token("stream")] = min(times_ns) - history_ns
+            times_ns.append(self._read_until_ns.get(source, written_ns))
+            points[str(source.process.first.token("stream"))] = min(times_ns) - history_ns
         return points
 
 
@@ -133,8 +149,11 @@ class Follower:
         may_skip: bool,
         run: int | None = None,
         names: Mapping[str, str] | None = None,
+        position: Position | None = None,
     ) -> None:
-        """Begin with what `selection` chooses. A new start goes `history_ns` into the past.
+        """Begin at `position`, or with what `selection` chooses.
+
+        A new start goes `history_ns` into the past.
 
         With `may_skip`, the caller needs only that recent past. A look that comes later than that
         then skips to the end, and does not read all that has been written since.
@@ -143,9 +162,10 @@ class Follower:
         self._history_ns, self._may_skip = history_ns, may_skip
         self._reading: _Reading | None = None
         self._looked_at = 0.0
-        # This has each member's last operation that an earlier start gave in a window.
-        self._given: dict[tuple[int | None, int], int] = {}
-        self._given_by_member = np.empty(0, np.int64)
+        # This covers what was given before the latest start, and what `flush` has given since.
+        self._earlier = position or Position()
+        self._last_given = np.empty(0, np.int64)  # These two hold the same for the present index.
+        self._not_given = np.empty((2, 0), np.int64)  # Its rows are members and numbers.
 
     @property
     def pipeline(self) -> Pipeline:
@@ -162,28 +182,67 @@ class Follower:
             yield from self._start_again()
         self._looked_at = time.monotonic()
 
-    def is_new(self, window: Window) -> Array:
-        """Mark the latest window's operations that no earlier start has given."""
-        is_new: Array = window.ops.number > self._given_by_member[window.ops.member]
+    def is_new(self, ops: Ops) -> Array:
+        """Mark those of the latest window's operations that have not been given before."""
+        is_new: Array = ops.number > self._last_given[ops.member]
+        if self._not_given.size and not is_new.all():
+            is_new |= groups.lookup(list(self._not_given), (ops.member, ops.number)) >= 0
         return is_new
 
+    def position(self) -> Position:
+        assert self._reading is not None, "`windows` must be called first"
+        return self._position(self._reading.reader.released_op, self.pipeline.waiting_ops)
+
+    def flush(self, preview: Window) -> Array:
+        """Give a preview's operations that have ended, since no more records may ever come.
+
+        The result marks those that are new. If they come in a later window, they are not new there.
+        """
+        ops = preview.ops
+        is_new: Array = self.is_new(ops) & ops.has_ended
+        assert self._reading is not None, "`windows` must be called first"
+        last = np.maximum(preview.max_by_member(ops.number), self._reading.reader.released_op)
+        self._take_as_given(self._position(last, ops.take(~ops.has_ended)))
+        return is_new
+
+    def _position(self, last_number: Array, excepted: Ops) -> Position:
+        """Return the position after each member's operation `last_number`, but for some."""
+        assert self._reading is not None, "`windows` must be called first"
+        keys, earlier = self._reading.member_keys, self._earlier
+        # 0 means that none was released, so a call with that number is still new.
+        last_given = np.maximum(np.where(last_number > 0, last_number, -1), self._last_given)
+        excepted = excepted.take(self.is_new(excepted))
+        still_to_come = self._not_given[:, self._not_given[1] > last_number[self._not_given[0]]]
+        not_given = {key: earlier.not_given[key] for key in earlier.not_given.keys() - set(keys)}
+        for member, number in np.hstack([still_to_come, [excepted.member, excepted.number]]).T:
+            not_given.setdefault(keys[member], []).append(int(number))
+        return Position(
+            earlier.resume_ns | self._reading.resume_points(self._history_ns),
+            earlier.last_given | dict(zip(keys, last_given.tolist(), strict=True)),
+            not_given,
+        )
+
+    def _take_as_given(self, position: Position) -> None:
+        assert self._reading is not None, "`windows` must be called first"
+        keys, self._earlier = self._reading.member_keys, position
+        self._last_given = np.array([position.last_given.get(key, -1) for key in keys], np.int64)
+        pairs = [
+            (member, number)
+            for member, key in enumerate(keys)
+            for number in position.not_given.get(key, ())
+        ]
+        self._not_given = np.array(pairs, np.int64).reshape(-1, 2).T
+
     def _start_again(self) -> Iterator[Window]:
-        selection, old = self._selection, self._reading
-        if old is not None and not self._may_skip:
-            yield old.pipeline.drain()
-            released = zip(
-                old.pipeline.survey.member_ids, old.reader.released_op.tolist(), strict=True
-            )
-            for member, number in released:
-                # 0 means that none was released, so a call with that number is still new.
-                self._given[_key_of(member)] = max(
-                    number or -1, self._given.get(_key_of(member), -1)
-                )
-            selection = Selection(resume_ns=old.resume_points(self._history_ns))
+        selection, position = self._selection, self._earlier
+        if self._reading is not None and not self._may_skip:
+            yield self.pipeline.drain()
+            position = self.position()
+        if position.resume_ns:
+            selection = Selection(resume_ns=position.resume_ns, list_files=selection.list_files)
         work = Workspace()
         survey = survey_files(self._path, selection, self._run, work, is_live=True)
         index = MemberIndex(survey, self._names)
-        self._reading = _Reading(Pipeline(survey, index, work), selection.run_id)
-        given = [self._given.get(_key_of(member), -1) for member in survey.member_ids]
-        self._given_by_member = np.array(given, np.int64)
+        self._reading = _Reading(Pipeline(survey, index, work), selection)
+        self._take_as_given(position)
         yield from (window for window in self.pipeline.windows() if window is not None)

@@ -22,7 +22,7 @@ from nccl_prof.reader.metadata import TraceMetadata
 from nccl_prof.reader.rounds import RoundNews, RoundReader
 from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.survey import Survey
-from nccl_prof.reader.tables import Batch
+from nccl_prof.reader.tables import Batch, Ops
 from nccl_prof.reader.trace_reader import TraceReader
 from nccl_prof.reader.workspace import Workspace
 
@@ -106,6 +106,11 @@ class Pipeline:
         self._cutter, window = self._cutter.cut([], None, 0, refit=False)
         assert window is not None, "a live trace is followed by one process"
         return window
+
+    @property
+    def waiting_ops(self) -> Ops:
+        """Return the operations that the readers have handed over, and no window has held yet."""
+        return self._cutter.backlog.ops
 
     def metadata(self) -> TraceMetadata:
         """Return the small tables, as far as the files have been read."""

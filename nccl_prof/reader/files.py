@@ -14,6 +14,7 @@ from nccl_base.errors import Error
 from nccl_prof import _format
 from nccl_prof.reader.fields import Fields
 
+SUMMARY_SUFFIX = ".summary.parquet"
 MAX_FOLDER_DEPTH = 3
 # So that pointing at a home directory by mistake fails quickly.
 MAX_OTHER_ENTRIES = 100_000
@@ -128,8 +129,21 @@ def _walk(folder: Path, with_others: bool = False) -> Iterator[Path]:
                 yield Path(entry.path)
 
 
+def stream_name(file: Path) -> str:
+    """Return what the names of all of one process's files begin with."""
+    return file.name.rsplit(".", 2)[0]
+
+
 def trace_files(path: Path) -> list[Path]:
     return sorted(_walk(path), key=str) if path.is_dir() else [path] if path.is_file() else []
+
+
+def has_summaries(path: Path) -> bool:
+    return path.is_dir() and any(f.name.endswith(SUMMARY_SUFFIX) for f in _walk(path, True))
+
+
+def has_only_summaries(path: Path) -> bool:
+    return os.path.isdir(path) and not any(_walk(path)) and has_summaries(path)  # noqa: PTH112
 
 
 def other_files(path: Path) -> list[Path]:
@@ -137,7 +151,9 @@ def other_files(path: Path) -> list[Path]:
     if path.is_file():
         is_ours = read_bytes(path, 0, len(_format.MAGIC)) == _format.MAGIC
         return [] if is_ours or path.suffix == _format.SUFFIX else [path]
-    return [] if not path.is_dir() or any(_walk(path)) else sorted(_walk(path, with_others=True))
+    if not path.is_dir() or any(_walk(path)):
+        return []
+    return sorted(f for f in _walk(path, with_others=True) if not f.name.endswith(SUMMARY_SUFFIX))
 
 
 def first_part(file: Path, unreadable: list[Path]) -> Part | None:
@@ -169,7 +185,7 @@ def list_streams(
     """
     by_name = defaultdict(list)
     for file in trace_files(path) if files is None else files:
-        by_name[file.name.rsplit(".", 2)[0]].append(file)
+        by_name[stream_name(file)].append(file)
     wanted: dict[int | None, list[Part]] = defaultdict(list)
     unreadable: list[Path] = []
     not_read = []
@@ -195,6 +211,8 @@ def _why_empty(path: Path, unreadable: list[Path]) -> str:
         return f"{path} does not exist."
     if path.is_dir() and any(path.glob("process-*.jsonl*")):
         return f"{path} is a tape, not a trace. Make one with: nccl-prof replay {path} -o TRACE"
+    if has_only_summaries(path):
+        return f"{path} has only summaries. The commands report, diagnose and query read those."
     if unreadable and read_bytes(unreadable[0], 0, len(_format.MAGIC)) == _format.MAGIC:
         return f"{unreadable[0]} is cut off or damaged in its first block, so none of it opens."
     if unreadable:

@@ -179,7 +179,8 @@ class TraceMetadata:
         self.workers = sorted((r for s in rows for r in s.workers), key=lambda r: r.worker)
         self.members = sorted((r for s in rows for r in s.members), key=lambda r: r.member)
         self._counters = {member: c for each in rows for member, c in each.counters.items()}
-        self._sources, self._is_only_end = survey.sources, survey.ends is not None
+        self._sources = survey.sources
+        self.is_only_end = survey.ends is not None  # Only the latest operations are looked at.
         # This moves the times of `progress` onto the timeline, once the hosts are aligned.
         self.align_progress: Callable[[list[ProgressRow]], None] = lambda _: None
         self.losses = sorted((r for s in rows for r in s.losses), key=lambda r: r.worker)
@@ -221,7 +222,7 @@ class TraceMetadata:
     def lacks_beginning(self) -> bool:
         """Tell whether the job's first operations were evicted, or were not read."""
         reasons = {loss.reason for loss in self.losses}
-        return self._is_only_end or not reasons.isdisjoint(("evicted", "not_read"))
+        return self.is_only_end or not reasons.isdisjoint(("evicted", "not_read"))
 
     @property
     def has_exited(self) -> bool:

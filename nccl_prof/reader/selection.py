@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nccl_base.team import Team
 from nccl_prof.reader.fields import Fields
@@ -27,11 +28,13 @@ class Selection:
     since_ns: int | None = None
     until_ns: int | None = None
     # Read each of these streams, by its id, from this time on its own host's clock.
-    resume_ns: Mapping[int | None, int] | None = None
+    resume_ns: Mapping[str, int] | None = None
     budget_bytes: int | None = None  # Read about this much in all, from the ends of the files.
     # Read only the very end, and keep just the calls that may be unfinished and a few before them.
     is_only_end: bool = False
     run_id: str | None = None  # If any process has this id, the others are left out.
+    # This lists the files to read, if they are only some of those in the folder.
+    list_files: Callable[[], list[Path]] | None = None
 
     @property
     def max_streams(self) -> int | None:
@@ -122,7 +125,8 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
 
 
 def _select_stream(parts: list[Part], selection: Selection, n_streams: int) -> Stream:
-    if (resume_ns := (selection.resume_ns or {}).get(parts[0].process.token("stream"))) is not None:
+    stream = str(parts[0].process.token("stream"))
+    if (resume_ns := (selection.resume_ns or {}).get(stream)) is not None:
         return stream_since(parts, resume_ns)
     if selection.last_ns is not None:
         return _end_of_stream(parts, selection.last_ns)

@@ -123,7 +123,8 @@ def survey_files(
     if work.team.size > 1:
         listing, places = share_out(path, work)
     else:
-        listing = list_streams(path, selection.run_id, selection.max_streams)
+        files = selection.list_files() if selection.list_files else None
+        listing = list_streams(path, selection.run_id, selection.max_streams, files=files)
         places = list(range(len(listing.streams)))
     streams = dict(zip(places, select(listing.streams, selection, work.team), strict=True))
     described = {

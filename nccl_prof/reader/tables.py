@@ -68,6 +68,12 @@ class Ops(Table):
     channel_offset_ns: Array  # What puts those rows on the timeline, or UNKNOWN.
     channel_timing: Array  # The `Timing` of those of them that are trusted.
 
+    @property
+    def has_ended(self) -> Array:
+        """Mark the operations that are not known to be queued or running."""
+        has_ended: Array = (self.state != State.RUNNING) & (self.state != State.QUEUED)
+        return has_ended
+
     @classmethod
     def of(cls, **columns: Array) -> "Ops":
         """Make a table, with each column converted to its stored type."""

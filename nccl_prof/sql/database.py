@@ -29,14 +29,18 @@ def quoted(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
-def parquet_scan(files: list[Path]) -> str:
-    # DuckDB would take these characters for a pattern, and name=value in a path for a column.
+def path_list(files: list[Path]) -> str:
+    # DuckDB would take these characters for a pattern.
     literal = {ord(character): f"[{character}]" for character in "[*?"}
-    paths = ", ".join(quoted(str(file).translate(literal)) for file in files)
-    return f"read_parquet([{paths}], hive_partitioning = false)"
+    return f"[{', '.join(quoted(str(file).translate(literal)) for file in files)}]"
 
 
-def _connect(**settings: str | int) -> Connection:
+def parquet_scan(files: list[Path]) -> str:
+    # DuckDB would take name=value in a path for a column.
+    return f"read_parquet({path_list(files)}, hive_partitioning = false)"
+
+
+def connect(**settings: str | int) -> Connection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, **settings})
     connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
     return connection
@@ -94,7 +98,7 @@ class Store:
     def __init__(self, work: Workspace, in_memory: bool) -> None:
         self.windows: list[StoredWindow] = []
         self.steps: list[StoredWindow] = []  # Steps span windows, so they are kept apart.
-        self._work, self._writer = work, None if in_memory else _connect(threads=1)
+        self._work, self._writer = work, None if in_memory else connect(threads=1)
 
     def __enter__(self) -> "Store":
         return self
@@ -156,6 +160,18 @@ class Session:
     def execute(self, sql: str, parameters: Any = None) -> Connection:
         return self._connection.execute(sql, parameters)
 
+    def create(self, table: str, rows: list[dict[str, Any]], columns: str) -> None:
+        """Create a small table. `columns` is such as "worker INT, host TEXT"."""
+        types = dict(column.split() for column in columns.split(","))
+        # One JSON value is far quicker than a parameter for each cell.
+        self.execute(
+            f"CREATE OR REPLACE TABLE {table} AS SELECT unnest(from_json(?, ?), max_depth := 2)",
+            [json.dumps(rows), json.dumps([types])],
+        )
+
+    def interrupt(self) -> None:
+        self._connection.interrupt()
+
     def integers(self, sql: str, parameters: Any = None) -> Columns:
         """Return the result as columns of integers, with 0 in place of NULL."""
         fetched = self.execute(sql, parameters).fetchnumpy()
@@ -178,7 +194,7 @@ class Database(Session):
     def __init__(self, store: Store, metadata: TraceMetadata, work: Workspace) -> None:
         windows = store.windows
         n_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-        super().__init__(_connect(threads=n_threads, temp_directory=""))
+        super().__init__(connect(threads=n_threads, temp_directory=""))
         self.metadata, self.index, self.work = metadata, metadata.index, work
         self._windows = windows
         if any(window.files for window in windows) or work.limit_bytes:
@@ -201,15 +217,6 @@ class Database(Session):
             self.create(table, rows, columns)
         self.execute(VIEWS)
 
-    def create(self, table: str, rows: list[dict[str, Any]], columns: str) -> None:
-        """Create a small table. `columns` is such as "worker INT, host TEXT"."""
-        types = dict(column.split() for column in columns.split(","))
-        # One JSON value is far quicker than a parameter for each cell.
-        self.execute(
-            f"CREATE OR REPLACE TABLE {table} AS SELECT unnest(from_json(?, ?), max_depth := 2)",
-            [json.dumps(rows), json.dumps([types])],
-        )
-
     def by_window(self, what: str) -> Iterator[Session]:
         """Yield a session for each window in turn, so that SQL on it needs little memory."""
         if len(self._windows) == 1:
@@ -219,9 +226,6 @@ class Database(Session):
             with self._connection.cursor() as cursor:
                 _attach(cursor, [window])
                 yield Session(cursor)
-
-    def interrupt(self) -> None:
-        self._connection.interrupt()
 
     def close(self) -> None:
         self._connection.close()

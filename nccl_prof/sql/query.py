@@ -6,7 +6,7 @@ from typing import Any
 import duckdb
 
 from nccl_base.errors import Error
-from nccl_prof.sql.database import Database
+from nccl_prof.sql.database import Session
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _distinct(names: list[str]) -> list[str]:
     return result
 
 
-def run_query(database: Database, sql: str, parameters: Any = None) -> Answer:
+def run_query(database: Session, sql: str, parameters: Any = None) -> Answer:
     if not sql.strip(" \t\r\n;"):
         raise Error("the query is empty. Try: SELECT * FROM ops LIMIT 10")
     try:

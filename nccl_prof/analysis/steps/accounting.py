@@ -8,7 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from nccl_prof.analysis.filters import Condition
-from nccl_prof.analysis.job_shape import JobShape, Neighbours, describe_job, find_families
+from nccl_prof.analysis.job_shape import (
+    JobShape,
+    Neighbours,
+    describe_job,
+    find_families,
+    only_if_pipelined,
+)
 from nccl_prof.analysis.steps.cells import Cells, EndedSteps, OpenSteps, StepTimes
 from nccl_prof.analysis.steps.excerpt import Excerpt, ExcerptKeeper, Part
 from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages, has_starts, kernels_of
@@ -28,6 +34,7 @@ _MAX_OPEN_CELLS = 50_000
 _MIN_STEPS_BEHIND = 2
 # This many of the latest steps are never sampled out, so that a change shows as soon as it begins.
 _N_LATEST_STEPS = 12
+_N_STEPS_TIMED = 5
 _MIN_CONCURRENT_SHARE = 0.01
 
 OnSteps = Callable[[Cells, StepTimes], None]
@@ -43,6 +50,7 @@ class Account:
     usage: Usage
     family: Array  # By communicator.
     stage: Array  # By worker. It is -1 outside a pipeline.
+    guessed_stage: Array  # The same, for a trace that lacks some of the job's nodes.
     turn_ns: int  # If ranks take turns at one GPU, one round takes this long. Otherwise it is 0.
     has_starts: bool  # If this is false, the times of the kernels are invented.
     timed_share: float  # This share of the operations have a trusted duration.
@@ -64,6 +72,14 @@ class Account:
         """Tell whether the steps' numbers are the job's own, and not those of the part read."""
         is_counted = self.source == Source.INFERRED and not metadata.lacks_beginning
         return is_counted or self.source == Source.LABELS
+
+    @property
+    def latest_step_ns(self) -> int | None:
+        """Return the median time of the last few steps, if the job has steps."""
+        latest_ns = self.all_times.duration_ns[-_N_STEPS_TIMED:]
+        return (
+            round(np.median(latest_ns)) if self.source != Source.NONE and len(latest_ns) else None
+        )
 
     def step_at(self, time_ns: int) -> int | None:
         """Return the number of the step that was running at a time, if the job has steps."""
@@ -214,7 +230,8 @@ class StepAccounting:
             ledger=books.ledger.plus(last, _N_LATEST_STEPS),
             usage=books.usage,
             family=self._family,
-            stage=self._neighbours.stages(),
+            stage=only_if_pipelined(self._neighbours.stages(), books.usage.n_calls),
+            guessed_stage=only_if_pipelined(self._neighbours.guessed_stages(), books.usage.n_calls),
             turn_ns=int(np.median(self._turns_ns or [0])),
             has_starts=self._has_starts,
             timed_share=self._n_timed_ops / max(self._n_ops, 1),

@@ -28,6 +28,8 @@ _USUAL_QUANTILE = 0.9
 # The first step also makes connections. Up to this many more count as warm-up, if they are long.
 _MAX_WARM_UP_STEPS = 2
 _WARM_UP_FACTOR = 1.25
+# Healthy processes that take turns at one GPU differ by up to 1.8 rounds of turns in each step.
+_MIN_ROUNDS = 2
 
 
 def _median_where(values: Array, group: Array, is_used: Array) -> tuple[Array, Array]:
@@ -147,7 +149,7 @@ def compare_with_peers(account: Account) -> Comparison | None:
     if not has_steps:
         usual_ns = np.full(n_workers, np.median(times.duration_ns))
     least_ns = MIN_DELAY_SHARE * _by_role(usual_ns, role, role >= 0)
-    least_ns = least_ns.clip(max(MIN_DELAY_NS, account.turn_ns))
+    least_ns = least_ns.clip(max(MIN_DELAY_NS, _MIN_ROUNDS * account.turn_ns))
     # The lower quartile is a fast peer even if most are slow.
     deviation_ns = as_table(own_ns + groups.high_quantile(-own_ns, peers, 2)[peers])
     is_fast = _fast_workers(deviation_ns, role, least_ns)

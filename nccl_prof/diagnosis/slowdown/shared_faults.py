@@ -63,21 +63,31 @@ def imbalance_finding(case: Case, costed: Costed) -> Finding:
     return case.with_cost(finding, costed.cost_ns, onset)
 
 
+def _cause_and_advice(case: Case, change: Change) -> tuple[str, str]:
+    has_all_ranks = case.facts.index.has_all_ranks
+    if change.is_compute:
+        who = "All ranks" if has_all_ranks else "The recorded ranks, and perhaps only these,"
+        return "compute", (
+            f"{who} spend longer outside NCCL. Look at what changed then: the data, the storage, "
+            "the code path or a power limit."
+        )
+    if not has_all_ranks:
+        return "unknown", (
+            "The recorded ranks spend longer in NCCL. They may be waiting for a rank that is "
+            "missing here, or the network may be slower. Gather all ranks' files to tell which."
+        )
+    advice = "The transfers take longer. Look at congestion and at other jobs on the network."
+    hint = f" {NETWORK_HINT}" if case.facts.comms_without_network_events else ""
+    return "network", advice + hint
+
+
 def slowdown_finding(case: Case, change: Change) -> Finding:
-    is_compute = change.is_compute
     onset, delay_ns = case.onset(change.rows), change.after_ns - change.before_ns
-    advice = (
-        "All ranks spend longer outside NCCL. Look at what changed then: the data, the storage, "
-        "the code path or a power limit."
-        if is_compute
-        else "The transfers take longer. Look at congestion and at other jobs on the network."
-    )
-    if not is_compute and case.facts.comms_without_network_events:
-        advice += f" {NETWORK_HINT}"
+    cause, advice = _cause_and_advice(case, change)
     finding = Finding(
         "slowdown",
         [],
-        "compute" if is_compute else "network",
+        cause,
         f"The whole job is {format_ns(delay_ns)} ({delay_ns / change.before_ns:.0%}) slower in "
         f"each step, {case.when(onset, change.rows, True)}.",
         advice,

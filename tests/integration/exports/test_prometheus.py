@@ -20,18 +20,19 @@ from simulated import traced, workload
 
 SHIPPED = ROOT / "examples" / "prometheus"
 LATE = "2.32.7-v7-late-gpu-4threads"
-LABEL_ORDER = ["comm", "op", "le", "reason", "kind"]
+LABEL_ORDER = ["comm", "op", "le", "reason", "kind", "host", "action"]
+JOB_LABELS = {"trace", "job_id", "run"}
 needs_promtool = pytest.mark.skipif(
     not shutil.which("promtool"), reason="promtool is not installed"
 )
 
 
 def samples_in(file):
-    """Map each sample's name and label values, apart from `trace`, to its value."""
+    """Map each sample's name and label values, apart from the job's, to its value."""
     samples = {}
     for family in text_string_to_metric_families(file.read_text()):
         for sample in family.samples:
-            names = sorted(sample.labels.keys() - {"trace"}, key=LABEL_ORDER.index)
+            names = sorted(sample.labels.keys() - JOB_LABELS, key=LABEL_ORDER.index)
             key = sample.name.removeprefix("nccl_prof_"), *(sample.labels[name] for name in names)
             samples[key] = sample.value
     return samples
@@ -85,6 +86,8 @@ def test_the_metrics_have_the_documented_names_types_and_labels(replay, tmp_path
         "job_exited": "gauge",
         "findings": "gauge",
         "culprit_rank": "gauge",
+        "host_findings": "gauge",
+        "step_seconds": "gauge",
     }
     samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
     assert {sample.labels["trace"] for sample in samples} == {replay(LATE).path.name}
@@ -171,7 +174,20 @@ def test_the_alerts_and_the_dashboard_are_valid_and_use_metrics_that_exist(repla
         for file in SHIPPED.iterdir()
         for name in re.findall(r"nccl_prof_(\w+)", file.read_text())
     }
-    assert used <= {name for name, *_ in metrics(replay(LATE), tmp_path)}
+    only_from_the_monitor = {"bandwidth_bytes_per_second"}
+    assert used - only_from_the_monitor <= {name for name, *_ in metrics(replay(LATE), tmp_path)}
+
+
+def test_two_traces_with_one_name_have_different_series(tmp_path):
+    label_sets = []
+    for parent in ("a", "b"):
+        traced(tmp_path / parent / "trace", workload()).export(
+            tmp_path / "job.prom", to="prometheus"
+        )
+        first, *_ = text_string_to_metric_families((tmp_path / "job.prom").read_text())
+        label_sets.append(first.samples[0].labels)
+    assert label_sets[0]["trace"] == label_sets[1]["trace"] == "trace"
+    assert label_sets[0] != label_sets[1]
 
 
 @needs_promtool

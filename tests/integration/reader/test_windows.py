@@ -88,7 +88,7 @@ def test_bytes_that_arrive_in_random_pieces_give_each_operation_once(seed, tmp_p
     follower, found = Follower(tmp_path / "live", Selection(), 60 * 10**9, may_skip=False), []
 
     def take(window):
-        is_new, ops = follower.is_new(window), window.ops
+        is_new, ops = follower.is_new(window.ops), window.ops
         columns = window.worker, ops.number, ops.duration_ns, window.waiting_ns >= 0
         found.extend(zip(*(each[is_new].tolist() for each in columns), strict=True))
 
@@ -121,7 +121,7 @@ def test_a_follower_finds_new_communicators_and_counts_nothing_twice(tmp_path):
     live_job, n_comms = LiveJob(follower), []
     for size in sizes:
         (tmp_path / "live" / file.name).write_bytes(file.read_bytes()[: int(size)])
-        look = live_job.look(lambda window: n_new.append(follower.is_new(window).sum()))
+        look = live_job.look(lambda window: n_new.append(follower.is_new(window.ops).sum()))
         n_comms.append(len(look.facts.metadata.comms))
     assert n_comms == [1, 2, 3, 4, 5, 6]
     assert sum(n_new) == 60
@@ -154,7 +154,7 @@ def test_a_communicator_that_appeared_long_before_a_look_is_counted_whole(tmp_pa
     follower, n_new = Follower(tmp_path / "live", Selection(), 60 * 10**9, may_skip=False), 0
     for size in (early_size, None):
         (tmp_path / "live" / file.name).write_bytes(file.read_bytes()[:size])
-        n_new += sum(follower.is_new(window).sum() for window in follower.windows())
+        n_new += sum(follower.is_new(window.ops).sum() for window in follower.windows())
     assert n_new == 50 * (310 + 300)
 
 

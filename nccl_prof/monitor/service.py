@@ -1,0 +1,263 @@
+"""Follows every job below a folder. docs/monitor.md says what it does with them.
+
+A *job* is one run of one folder. Each process is given to a job once, by the name of its files.
+"""
+
+import fcntl
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nccl_base.errors import Error
+from nccl_prof import _format
+from nccl_prof.diagnosis.findings import Diagnosis, Finding
+from nccl_prof.diagnosis.hang.lives import DEAD_NS
+from nccl_prof.monitor.collector import JobCollector, JobLabels, JobMetrics
+from nccl_prof.monitor.folders import Listing, Tree, last_modified_ns
+from nccl_prof.monitor.job import Checkpoint, FollowedJob
+from nccl_prof.reader.files import first_part, read_bytes
+from nccl_prof.reader.runs import split_runs
+from nccl_prof.reader.selection import last_segment
+from nccl_prof.reader.streams import Process, describe
+from nccl_prof.summaries import files as summaries
+
+# A job that has ended stays in the metrics for this long. One that ended longer ago is old news:
+# it is summarised, but nobody is told of its findings.
+_RECENT_NS = 15 * 60 * 10**9
+# Old jobs' files are looked at this often, to see if they have grown or may be deleted.
+_OLD_JOBS_SECONDS = 60
+# A job that could not be read is tried again after this long.
+_RETRY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class News:
+    """Holds a job's findings that have not been reported before, and its whole diagnosis."""
+
+    folder: Path
+    labels: JobLabels
+    findings: list[Finding]
+    diagnosis: Diagnosis
+
+
+@dataclass(eq=False)
+class _Job:
+    folder: Path
+    series: str  # Its summaries have this name.
+    streams: set[str]
+    file_number: int = 0  # The summary that it writes next.
+    saved: Path | None = None  # The summary with its latest checkpoint.
+    state: str = "running"  # That summary's state, and the time of the files that it covers.
+    modified_ns: int = 0
+    followed: FollowedJob | None = None
+    metrics: JobMetrics | None = None
+    next_try: float = 0
+
+
+class Monitor:
+    def __init__(
+        self,
+        root: Path,
+        hang_timeout_ns: int,
+        keep_ns: int | None,
+        warn: Callable[[str], None],
+        tell: Callable[[News], None],
+    ) -> None:
+        self.collector = JobCollector([])
+        self._tree, self._hang_timeout_ns = Tree(root.absolute()), hang_timeout_ns
+        self._keep_ns, self._warn, self._tell = keep_ns, warn, tell
+        self._jobs: dict[Path, list[_Job]] = {}  # These are by folder.
+        self._warned: dict[Path, str] = {}
+        # These files had nothing to read yet, at these times.
+        self._put_off: dict[Path, int] = {}
+        self._lock: int | None = None
+        self._looked_at_old_jobs = -float("inf")
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _warn_once(self, subject: Path, message: str) -> None:
+        if self._warned.get(subject) != message:
+            self._warned[subject] = message
+            self._warn(message)
+
+    def _take_lock(self) -> None:
+        """Keep a second monitor of this host out of the folder, once that exists."""
+        root = self._tree.root
+        if root.exists() and not root.is_dir():
+            raise Error(f"{root} is a file. Name the folder that the jobs' traces are below.")
+        try:
+            self._lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another monitor is already following {root}.") from None
+        except OSError:
+            pass  # The folder is not there yet, or its file system has no such locks.
+
+    def _files_of(self, job: _Job) -> list[Path]:
+        streams = self._tree.listings.get(job.folder, Listing()).streams
+        return [file for name in sorted(job.streams) for file in streams.get(name, ())]
+
+    def _restore(self, folder: Path, listing: Listing) -> list[_Job]:
+        """Return the jobs that an earlier monitor has summarised in a folder."""
+        by_series, jobs = defaultdict(list), []
+        for file in sorted(listing.summaries, reverse=True):
+            by_series[file.series].append(file)
+        for series, newest_first in by_series.items():
+            job = _Job(folder, series, {series}, newest_first[0].number + 1)
+            for file in newest_first:
+                try:
+                    with summaries.reading(file.path):
+                        state = summaries.read_header(file.path).state
+                        checkpoint = Checkpoint(**summaries.read_checkpoint(file.path))
+                        job.streams = set(checkpoint.streams)
+                        job.modified_ns = int(checkpoint.modified_ns)
+                except Error as error:
+                    self._warn_once(file.path, str(error))
+                else:
+                    job.saved, job.state = file.path, state
+                    break
+            jobs.append(job)
+        return jobs
+
+    def _describe(self, files: list[Path]) -> Process | None:
+        """Describe a process from the end of its files, if that shows a communicator."""
+        modified_ns, unreadable = last_modified_ns(files), list[Path]()
+        if self._put_off.get(files[0]) == modified_ns:
+            return None
+        try:
+            parts = list(filter(None, (first_part(file, unreadable) for file in files)))
+            if parts and (process := describe(last_segment(parts), is_live=True)).members:
+                self._put_off.pop(files[0], None)
+                return process
+            # A file that has only just been made may end within its first block.
+            starts = (read_bytes(file, 0, len(_format.MAGIC)) for file in unreadable)
+            if not parts and not all(map(_format.MAGIC.startswith, starts)):
+                raise Error(f"{unreadable[0]} is damaged, or is not a trace.")
+        except (Error, OSError) as error:
+            self._warn_once(files[0], f"{error} It is left out.")
+        self._put_off[files[0]] = modified_ns
+        return None
+
+    def _find_jobs(self, folder: Path, listing: Listing) -> None:
+        """Give each new process to the job that it belongs to, or to a new one."""
+        jobs = self._jobs[folder]
+        job_of = {name: job for job in jobs for name in job.streams}
+        new = listing.streams.keys() - job_of.keys()
+        names = {self._describe(listing.streams[name]): name for name in sorted(new)}
+        if not any(names):
+            return
+        # The files of one job may arrive long after one another, so it may seem to have ended.
+        for job in jobs:
+            if time.time_ns() - job.modified_ns < _RECENT_NS or job.state == "running":
+                own = sorted(job.streams & listing.streams.keys())
+                names |= {self._describe(listing.streams[name]): name for name in own}
+        for run in split_runs(list(filter(None, names))):
+            streams = sorted(names[process] for process in run.processes)
+            owner = next((job_of[name] for name in streams if name in job_of), None)
+            if owner is None:
+                jobs.append(owner := _Job(folder, streams[0], set()))
+            if arrived := new.intersection(streams):
+                owner.streams |= arrived
+                owner.state = "running"
+
+    def _follow(self, job: _Job) -> FollowedJob:
+        checkpoint = Checkpoint([])
+        if job.saved is not None:
+            try:
+                checkpoint = Checkpoint(**summaries.read_checkpoint(job.saved))
+            except Error:
+                # The next look finds the checkpoint before it, as it would after a restart.
+                del self._jobs[job.folder]
+                raise
+            last = summaries.SummaryFile.at(job.saved)
+            job.file_number = max(job.file_number, last.number + 1 if last else 0)
+        return FollowedJob(
+            job.folder, job.series, lambda: self._files_of(job), checkpoint, self._hang_timeout_ns
+        )
+
+    def _save(self, job: _Job, followed: FollowedJob, modified_ns: int) -> None:
+        header, checkpoint = followed.to_save(modified_ns)
+        name = summaries.name_of(job.series, job.file_number)
+        fields = vars(checkpoint) | {"streams": sorted(job.streams)}
+        try:
+            with self._tree.opened(job.folder) as safe:
+                summaries.write(safe / name, header, fields, followed.intervals)
+        except OSError as error:
+            self._warn_once(
+                job.folder,
+                f"cannot write a summary in {job.folder}: {error.strerror}. "
+                "It is kept in memory, and will be written when that is possible.",
+            )
+            return
+        self._warned.pop(job.folder, None)
+        job.saved, job.state, job.modified_ns = job.folder / name, header.state, modified_ns
+        job.file_number += followed.finish_file_if_full()
+        if job.state != "running":
+            job.followed = None
+
+    def _look_at(self, job: _Job, silent_ns: int) -> None:
+        if not (files := self._files_of(job)):
+            job.followed, job.state = None, "killed"  # Someone has deleted its trace.
+            return
+        modified_ns = last_modified_ns(files)
+        age_ns = time.time_ns() - modified_ns
+        followed = job.followed = job.followed or self._follow(job)
+        new = followed.look(has_stopped=age_ns >= silent_ns)
+        # The counters are shown only once they are saved, so that no restart can make them fall.
+        self._save(job, followed, modified_ns)
+        if age_ns < _RECENT_NS and followed.metrics is not None:
+            job.metrics = followed.metrics
+            if new:
+                self._tell(News(job.folder, job.metrics.labels, new, followed.diagnosis))
+
+    def _look_at_old(self, job: _Job) -> None:
+        """Take up a job that has written again, or else delete its trace if that is due."""
+        files = self._files_of(job)
+        modified_ns = last_modified_ns(files)
+        age_ns = time.time_ns() - modified_ns
+        if age_ns >= _RECENT_NS:
+            job.metrics = None
+        if files and modified_ns != job.modified_ns:
+            job.state = "running"
+        elif files and self._keep_ns is not None and age_ns >= self._keep_ns:
+            self._tree.delete_trace(job.folder, [file.name for file in files])
+
+    def look(self, is_only_look: bool = False) -> None:
+        """Look once at every job. With `is_only_look`, the files' times show which are killed."""
+        if self._lock is None:
+            self._take_lock()
+        self._tree.refresh(self._warn_once)
+        listings = {f: each for f, each in self._tree.listings.items() if each.streams}
+        self._jobs = {folder: self._jobs[folder] for folder in self._jobs.keys() & listings.keys()}
+        has_old_turn = time.monotonic() - self._looked_at_old_jobs >= _OLD_JOBS_SECONDS
+        self._looked_at_old_jobs = time.monotonic() if has_old_turn else self._looked_at_old_jobs
+        for folder, listing in listings.items():
+            if folder not in self._jobs:
+                self._jobs[folder] = self._restore(folder, listing)
+            self._find_jobs(folder, listing)
+            for job in list(self._jobs[folder]):
+                self._try(job, has_old_turn, DEAD_NS if is_only_look else _RECENT_NS)
+        jobs = (job for of_folder in self._jobs.values() for job in of_folder)
+        self.collector.jobs = [job.metrics for job in jobs if job.metrics is not None]
+
+    def _try(self, job: _Job, has_old_turn: bool, silent_ns: int) -> None:
+        if time.monotonic() < job.next_try:
+            return
+        try:
+            if job.state != "running" and has_old_turn:
+                self._look_at_old(job)
+            if job.state == "running":
+                self._look_at(job, silent_ns)
+                if job.state != "running":
+                    self._look_at_old(job)
+        except Exception as error:  # Whatever is wrong with one job must not stop the others.
+            why = str(error) if isinstance(error, Error | OSError) else repr(error)
+            self._warn_once(job.folder / job.series, f"a job in {job.folder} is left out: {why}")
+            # What it has counted since its checkpoint may be half done, so it starts from there.
+            job.followed, job.next_try = None, time.monotonic() + _RETRY_SECONDS

@@ -1,0 +1,134 @@
+"""Writes and reads the Parquet files that hold summaries. docs/monitor.md describes the format.
+
+A file has some of one job's rows, as one monitor saw them. Its metadata also holds all that the
+monitor needs to go on from there, so one atomic write keeps the rows and that checkpoint in step.
+"""
+
+import errno
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from nccl_base.drafts import atomic_write
+from nccl_base.errors import Error
+from nccl_prof.reader.files import SUMMARY_SUFFIX
+from nccl_prof.sql.database import Connection, connect, path_list, quoted
+from nccl_prof.summaries.intervals import BUCKETS, INTERVAL_NS, Intervals
+
+VERSION = 1
+_NAME = re.compile(r"(?P<series>.+)\.(?P<number>\d{6,9})" + re.escape(SUMMARY_SUFFIX), re.DOTALL)
+_HEADER_KEY, _CHECKPOINT_KEY = "nccl_prof", "nccl_prof_checkpoint"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MEMBER_TYPES = {
+    **dict.fromkeys(("host", "gpu_uuid", "comm", "family"), "TEXT"),
+    **dict.fromkeys(("member", "world_rank", "comm_size", "stage"), "INT"),
+    "has_all_ranks": "BOOL",
+    "kernels_per_step": "DOUBLE",
+}
+_ROWS = f"""
+SELECT $run AS run, $job_id AS job_id, start_unix_ns, {INTERVAL_NS}::BIGINT AS interval_ns,
+  host, gpu_uuid, world_rank, stage, family, comm, comm_size,
+  n_ops, bytes, n_kernels, (n_kernels / kernels_per_step)::FLOAT AS n_steps, own_ns, nccl_ns,
+  if(has_all_ranks, waiting_ns, NULL) AS waiting_ns,
+  if(has_all_ranks, nccl_ns - waiting_ns, NULL) AS transfer_ns,
+  [{", ".join(BUCKETS)}] AS latency_counts, n_lost
+FROM sums JOIN (SELECT unnest(from_json($members, $types), max_depth := 2)) USING (member)
+ORDER BY member, start_unix_ns
+"""
+
+
+@dataclass(frozen=True)
+class Header:
+    run: str  # This is the same on all the nodes of one job.
+    job_id: str
+    folder: str  # The trace's folder, as the monitor saw it.
+    began_unix_ns: int
+    state: str  # One of running, exited and killed.
+    # Each has a finding's fields but for `evidence` and `victims`, and `seen_unix_ns`.
+    findings: list[dict[str, Any]]
+    takes_turns: bool = False  # Its processes share a GPU, so their own times cannot be compared.
+    version: int = VERSION
+
+
+@dataclass(frozen=True, order=True)
+class SummaryFile:
+    series: str  # One monitor's files for one job all have this name.
+    number: int
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> "SummaryFile | None":
+        found = _NAME.fullmatch(path.name)
+        return found and cls(found["series"], int(found["number"]), path)
+
+
+def name_of(series: str, number: int) -> str:
+    return f"{series}.{number:06}{SUMMARY_SUFFIX}"
+
+
+@cache
+def _connection() -> Connection:
+    # A file is replaced again and again under one name, so nothing of it may be cached.
+    return connect(threads=1, temp_directory="", enable_external_file_cache=False)
+
+
+def write(path: Path, header: Header, checkpoint: object, intervals: Intervals) -> None:
+    """Replace a file, or raise OSError and leave it as it was."""
+    members = [vars(each) | {"member": number} for number, each in enumerate(intervals.members)]
+    parameters = {"members": json.dumps(members), "types": json.dumps([_MEMBER_TYPES])}
+    metadata = {_HEADER_KEY: asdict(header), _CHECKPOINT_KEY: checkpoint}
+    pairs = ", ".join(f"{key}: {quoted(json.dumps(value))}" for key, value in metadata.items())
+    connection = _connection()
+    connection.register("sums", intervals.columns())
+    try:
+        with atomic_write(path) as draft:
+            connection.execute(
+                f"COPY ({_ROWS}) TO {quoted(draft)} "
+                f"(FORMAT parquet, COMPRESSION zstd, KV_METADATA {{{pairs}}})",
+                parameters | {"run": header.run, "job_id": header.job_id},
+            )
+    except duckdb.IOException as error:
+        code = next((code for code in _DISK_ERRORS if os.strerror(code) in str(error)), errno.EIO)
+        raise OSError(code, os.strerror(code)) from None
+    finally:
+        connection.unregister("sums")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged file may raise into an error that names it."""
+    try:
+        yield
+    except (duckdb.Error, ValueError, TypeError, KeyError):
+        why = "is damaged" if os.access(path, os.R_OK) else "cannot be read"
+        raise Error(f"the summary {path} {why}, and is left out.") from None
+
+
+def _metadata(path: Path, key: str) -> Any:
+    sql = f"SELECT value FROM parquet_kv_metadata({path_list([path])}) WHERE key = {quoted(key)}"
+    [(text,)] = _connection().execute(sql).fetchall()
+    return json.loads(text)
+
+
+def read_header(path: Path) -> Header:
+    with reading(path):
+        fields = _metadata(path, _HEADER_KEY)
+        if fields["version"] > VERSION:
+            raise Error(
+                f"the summary {path} has format {fields['version']}, which is newer than this "
+                f"nccl-prof reads (up to {VERSION}). Upgrade nccl-prof."
+            )
+        return Header(**fields)
+
+
+def read_checkpoint(path: Path) -> Any:
+    with reading(path):
+        return _metadata(path, _CHECKPOINT_KEY)
