@@ -68,8 +68,7 @@ void find_launcher(ProcessIdentity& process) {
       break;
     }
   }
-  process.job_id = first_set(
-      {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
+  process.job_id = find_job_id();
   process.attempt = number_in("TORCHELASTIC_RESTART_COUNT");
   if (process.attempt < 0) {
     process.attempt = number_in("SLURM_RESTART_COUNT");
@@ -112,11 +111,24 @@ std::string format_uuid(const std::array<unsigned char, 16>& uuid) {
 
 }  // namespace
 
-ProcessIdentity identify_process(const void* nccl_code) {
-  ProcessIdentity process;
+std::string find_job_id() {
+  return first_set(
+      {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
+}
+
+// This avoids getpwuid, which may wait for a directory server. Slurm's variable comes first, because a container
+// often calls every user root.
+std::string find_user_name() { return first_set({"SLURM_JOB_USER", "USER", "LOGNAME"}); }
+
+std::string find_host_name() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  process.host = host.data();
+  return host.data();
+}
+
+ProcessIdentity identify_process(const void* nccl_code) {
+  ProcessIdentity process;
+  process.host = find_host_name();
   process.clock_id = identify_clock();
   process.pid = getpid();
   process.nccl_version = find_nccl_version(nccl_code);

@@ -30,6 +30,11 @@ struct GpuIdentity {
   std::string name;
 };
 
+// These three return empty text if the value is unknown.
+std::string find_job_id();
+std::string find_user_name();
+std::string find_host_name();
+
 // `nccl_code` is an address inside the library that called init.
 ProcessIdentity identify_process(const void* nccl_code);
 // Identifies the calling thread's current GPU, which during init is the communicator's.

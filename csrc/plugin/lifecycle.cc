@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "plugin/callbacks.h"
@@ -25,6 +26,7 @@ struct State {
   std::atomic<bool> failed{false};
   int64_t nccl_version = -1;  // The version of real NCCL, or of the release that a stand-in imitates.
   std::atomic<int> n_open{0};
+  std::optional<bool> is_disabled;  // NCCL_PROF_DISABLE, once the first init has read it.
   // The process and the GPU that a stand-in has chosen for the next inits.
   int played_process = 0;
   int played_device = -1;
@@ -85,6 +87,20 @@ void allocate_peer_counts(Context& context) {
   context.peer_counts = counts <= kMaxHeapCounts
                             ? new std::atomic<uint32_t>[counts]()
                             : static_cast<std::atomic<uint32_t>*>(map_zeroed(counts * sizeof(uint32_t)));
+}
+
+// Returns whether the user has turned the plugin off. Its init must still succeed: after a failed one, NCCL 2.23 to
+// 2.27 print a warning, and 2.30 releases the library twice. With an empty mask, NCCL raises no events.
+bool stay_off_if_disabled(int version) {
+  const std::scoped_lock hold(state.lock);
+  if (!state.is_disabled.has_value()) {
+    // A simulation or a replay has no job to protect, and was started to make a trace.
+    state.is_disabled = clock::supplied_ns == nullptr && read_is_disabled();
+  }
+  if (*state.is_disabled) {
+    safeguards::agree_with_recording_ranks(version);
+  }
+  return *state.is_disabled;
 }
 
 Handle add_context(int version, const abi::Membership& membership, const void* caller, int* nccl_mask) {
@@ -185,9 +201,11 @@ void open_context(int version, const abi::Membership& membership, const void* ca
   prepare_for_exceptions();
   Handle opened(Kind::kContext, 0);
   try {
-    opened = add_context(version, membership, caller, mask);
-    if (clock::supplied_ns == nullptr) {
-      gpu_samples::watch(engine.load()->settings(), contexts::find(opened)->gpu.device);
+    if (!stay_off_if_disabled(version)) {
+      opened = add_context(version, membership, caller, mask);
+      if (clock::supplied_ns == nullptr) {
+        gpu_samples::watch(engine.load()->settings(), contexts::find(opened)->gpu.device);
+      }
     }
   } catch (const std::exception& error) {
     if (!state.failed.exchange(true)) {

@@ -161,6 +161,12 @@ uint32_t choose_events(const Library& library, const abi::Membership& membership
   return wants_channels && !state.channels_are_off ? events : without_channels(events);
 }
 
+void agree_with_recording_ranks(int abi_version) {
+  if (abi::can_fuse_broadcasts(abi_version)) {
+    unfuse_broadcasts();
+  }
+}
+
 void find_ranks_sharing_gpu(Context& added) {
   if (!state.is_active || added.gpu.uuid.empty()) {
     return;

@@ -26,8 +26,10 @@ struct Library {
 };
 
 // Returns the events to record for a new communicator, and prepares NCCL for them. Call this and
-// the next two functions with the init lock held.
+// the next three functions with the init lock held.
 uint32_t choose_events(const Library& library, const abi::Membership& membership, const Settings& settings);
+// Gives NCCL the settings on which all ranks must agree, in a process that records nothing.
+void agree_with_recording_ranks(int abi_version);
 // Marks the ranks of one communicator that this process runs on the same GPU.
 void find_ranks_sharing_gpu(Context& added);
 // Asks NCCL for a context's events, and for those that the safeguards need. NCCL has one mask for

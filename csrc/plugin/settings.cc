@@ -9,6 +9,8 @@
 #include <string_view>
 
 #include "abi/vocabulary.h"
+#include "plugin/clock.h"
+#include "plugin/placeholders.h"
 #include "plugin/system.h"
 
 namespace ncclprof::plugin {
@@ -138,7 +140,8 @@ Settings read_settings() {
   constexpr double kNoLimit = 1e18;
   Settings settings;
   if (const std::string dir = environment("NCCL_PROF_DIR"); !dir.empty()) {
-    settings.dir = dir;
+    // A simulation or a replay names the exact folder in which it will look for the files.
+    settings.dir = clock::supplied_ns == nullptr ? fill_placeholders(dir) : dir;
   }
   // The job may change its working directory later.
   std::array<char, PATH_MAX> here{};
@@ -154,6 +157,12 @@ Settings read_settings() {
   read_number("NCCL_PROF_BUFFER", settings.buffer, {true, kMiB, 4096 * kMiB, "a size from 1MiB to 4GiB"});
   read_number("NCCL_PROF_FLUSH_MS", settings.flush_ms, {false, 1, 1000, "a whole number from 1 to 1000"});
   return settings;
+}
+
+bool read_is_disabled() {
+  uint64_t disable = 0;
+  read_number("NCCL_PROF_DISABLE", disable, {false, 0, 1, "0 or 1"});
+  return disable == 1;
 }
 
 }  // namespace ncclprof::plugin

@@ -26,5 +26,7 @@ struct Settings {
 
 // Reads the settings from the environment. A bad value gives a warning, and the default is used.
 Settings read_settings();
+// Reads NCCL_PROF_DISABLE. If that is on, no other setting is read.
+bool read_is_disabled();
 
 }  // namespace ncclprof::plugin

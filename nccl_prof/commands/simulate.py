@@ -86,11 +86,12 @@ def simulate(
 ) -> None:
     """Run a workload or a trace in virtual time, with no GPU; or a workload live."""
     from nccl_base.mpi import is_non_root_rank
+    from nccl_base.plugin_settings import configured_folder
     from nccl_prof.reporters.simulation import show_simulated
     from nccl_prof.whatif.simulate import names_a_trace
 
     if output is None and plugin is None and not names_a_trace(workload):
-        output = Path(os.environ.get("NCCL_PROF_DIR") or f"nccl-prof-{os.getpid()}")
+        output = configured_folder() or Path(f"nccl-prof-{os.getpid()}")
     try:
         result = nccl_prof.simulate(
             workload,

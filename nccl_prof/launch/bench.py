@@ -13,11 +13,12 @@ from pathlib import Path
 
 from nccl_base import mpi
 from nccl_base.errors import Error
+from nccl_base.plugin_settings import ALWAYS_RECORD
 from nccl_base.units import counted, parse_bytes
 from nccl_prof.analysis.latency import Summary
 from nccl_prof.launch import sweep
 from nccl_prof.launch.launchers import RankInfo, find_rank_info
-from nccl_prof.launch.run import default_output, plugin_environment, summarise
+from nccl_prof.launch.run import choose_folder, plugin_environment, summarise
 
 MAX_RANKS = 64
 MAX_ITERATIONS = 500  # CUDA's queue holds about a thousand launches.
@@ -212,8 +213,8 @@ def bench(
         raise Error(
             "bench needs an NVIDIA GPU, and found none. With no GPU, try `nccl-prof replay`."
         )
-    trace = Path(output) if output else default_output(rank_info)
-    settings = plugin_environment(trace, rank_info)
+    trace = choose_folder(output, rank_info)
+    settings = plugin_environment(trace, rank_info) | ALWAYS_RECORD
     if rank_info:
         checks, sharing = _run_under_mpi(plan, n_gpus, settings)
         if rank_info.rank != 0:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 from nccl_base.errors import Error
 from nccl_base.extras import CUDA_EXTRAS
 from nccl_base.libraries import plugin_path
+from nccl_base.plugin_settings import ALWAYS_RECORD, configured_folder, is_disabled
 from nccl_base.units import counted, format_bytes
 from nccl_prof.launch import nccl_library
 from nccl_prof.launch.sweep import count_gpus
@@ -36,6 +38,7 @@ plugin.finalize(context)
 # These are the settings' names after NCCL_PROF_.
 _SETTINGS = {
     "DIR",
+    "DISABLE",
     "RUN",
     "TAPE",
     "EVENTS",
@@ -112,6 +115,7 @@ def _check_plugin() -> Iterator[Check]:
                 [sys.executable, "-c", _SELF_TEST, str(plugin_path())],
                 env={
                     **os.environ,
+                    **(ALWAYS_RECORD if is_disabled() else {}),
                     "NCCL_PROF_DIR": folder,
                     "NCCL_PROF_GPU_METRICS": "",
                     "NCCL_PROF_PC_SAMPLING": "",
@@ -145,6 +149,15 @@ def _check_settings(warnings: list[str]) -> Iterator[Check]:
     if not problems:
         values = ", ".join(f"{name}={os.environ[name]}" for name in given)
         yield Check("settings", Status.OK, values or "All at their defaults.")
+    if is_disabled():
+        yield Check("settings", Status.NOTE, "NCCL_PROF_DISABLE=1, so jobs record nothing.")
+    if unfilled := re.search(r"\{\w*\}", str(configured_folder() or "")):
+        yield Check(
+            "settings",
+            Status.NOTE,
+            f"{unfilled[0]} in NCCL_PROF_DIR stays as it is. "
+            "The placeholders are {job}, {user} and {host}.",
+        )
     other = os.environ.get("NCCL_PROFILER_PLUGIN")
     if other and Path(other).name != plugin_path().name:
         yield Check("settings", Status.NOTE, f"NCCL_PROFILER_PLUGIN is {other}; `run` replaces it.")
@@ -235,7 +248,7 @@ def _check_shm(n_gpus: int) -> Check:
 
 
 def _check_trace_folder() -> Check:
-    folder = Path(os.environ.get("NCCL_PROF_DIR", ".")).absolute()
+    folder = (configured_folder() or Path()).absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     try:
         with tempfile.TemporaryFile(dir=nearest):

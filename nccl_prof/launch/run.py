@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
+from nccl_base.plugin_settings import configured_folder, fill_placeholders, is_disabled
 from nccl_base.units import parse_ns
 from nccl_prof import _format
 from nccl_prof.launch import nccl_library, taping
@@ -53,10 +54,12 @@ class RunResult:
     tape: Path | None = None
 
 
-def default_output(rank_info: RankInfo | None) -> Path:
+def choose_folder(output: str | os.PathLike[str] | None, rank_info: RankInfo | None) -> Path:
     """Choose the trace's folder. Inside a launcher, all ranks must choose the same one."""
-    if folder := os.environ.get("NCCL_PROF_DIR"):
-        return Path(folder)
+    if output:
+        return fill_placeholders(output)
+    if folder := configured_folder():
+        return folder
     if rank_info is None:
         return Path(f"nccl-prof-{os.getpid()}")
     return Path(f"nccl-prof-{rank_info.job or 'trace'}")
@@ -135,6 +138,8 @@ class _NcclWatch:
 
 
 def _why_nothing_was_recorded(trace: Path, library: Path | None, status: int) -> str:
+    if is_disabled():
+        return "NCCL_PROF_DISABLE=1 turns the plugin off. Unset it to profile the job."
     if not trace.exists():
         return f"{trace} was removed while the job ran."
     if shutil.disk_usage(trace).free < _FULL_DISK_BYTES:
@@ -253,7 +258,7 @@ def run(
     timeout_ns = _parse_hang_timeout(hang_timeout)
     rank_info = find_rank_info(os.environ)
     is_leader = rank_info is None or rank_info.rank == 0
-    trace = Path(output) if output else default_output(rank_info)
+    trace = choose_folder(output, rank_info)
     environment = {**os.environ, **plugin_environment(trace, rank_info)}
     environment |= _gpu_settings(gpu_metrics, pc_sampling)
     tape_folder = None if tape is None else Path(tape)

@@ -31,6 +31,14 @@ from nccl_sim._host import EVENT_TYPES, Event, Plugin, set_clock
 PLUGIN = os.environ.get("NCCL_PROFILER_PLUGIN") or {str(nccl_prof.plugin_path())!r}
 """
 
+# The source of a job that makes 10 operations.
+ONE_RANK = """
+plugin = Plugin(PLUGIN)
+context = plugin.init(1, None, 1, 1, 0)
+plugin.drive(context, 10, 2)
+plugin.finalize(context)
+"""
+
 
 def shared(name):
     if not (SHARED / name).exists():

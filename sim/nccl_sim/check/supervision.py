@@ -15,6 +15,7 @@ from typing import IO, Literal
 
 import numpy as np
 
+from nccl_base.plugin_settings import ALWAYS_RECORD
 from nccl_sim import _host
 from nccl_sim.check.tapes import PID, Tape
 from nccl_sim.check.trial import (
@@ -34,6 +35,7 @@ from nccl_sim.tape.reader import Call
 
 # If the plugin is our own, it records every event, into the child's scratch folder.
 _OUR_SETTINGS = {
+    **ALWAYS_RECORD,
     "NCCL_PROF_DIR": "trace",
     "NCCL_PROF_EVENTS": "all,channels",
     "NCCL_PROF_MAX_DISK": "16MiB",

@@ -12,6 +12,7 @@ from pathlib import Path
 from nccl_base import mpi
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
+from nccl_base.plugin_settings import ALWAYS_RECORD, fill_placeholders
 from nccl_base.trace_folders import holds_a_run
 from nccl_sim import config
 from nccl_sim.devices import find_devices
@@ -68,6 +69,7 @@ def _load_plugin(request: _Request, run: _Run, stack: ExitStack) -> PluginSessio
     run_id = f"live-{'gpu' if device.is_gpu else 'cpu'}:{device.kind}:{run.number:032x}"
     settings = {
         "NCCL_PROF_RUN": run_id,
+        **ALWAYS_RECORD,
         **events_environment(request.events),
         **nvidia_plugin_settings(),
     }
@@ -157,7 +159,7 @@ def simulate_live(
     """Really carry out a workload. The arguments are those of `nccl_prof.simulate`."""
     overrides = Overrides(nodes, gpus_per_node, steps, seed)
     request = _Request(workload, overrides, faults, device, plugin, abi, events)
-    folder = None if output is None else Path(output)
+    folder = None if output is None else fill_placeholders(output)  # As the plugin will.
     run = _Run(folder, uuid.uuid4().int, folder is not None and holds_a_run(folder))
     if mpi.launched_size() > 1:
         return _run_under_launcher(request, run)
