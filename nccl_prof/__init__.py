@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nccl_prof.comparison import diff
     from nccl_prof.launch.bench import bench
     from nccl_prof.launch.doctor import doctor
+    from nccl_prof.launch.install import install_plugin
     from nccl_prof.launch.run import run
     from nccl_prof.monitor.watch import top
     from nccl_prof.trace import Trace
@@ -33,6 +34,7 @@ __all__ = [
     "diff",
     "doctor",
     "gpu",
+    "install_plugin",
     "open",
     "pause",
     "plugin_path",
@@ -56,6 +58,7 @@ _HOMES = {
     "diff": "nccl_prof.comparison.diff",
     "top": "nccl_prof.monitor.watch.top",
     "doctor": "nccl_prof.launch.doctor.doctor",
+    "install_plugin": "nccl_prof.launch.install.install_plugin",
     "plugin_path": "nccl_base.libraries.plugin_path",
     "predict": "nccl_sim.model.predict.predict",
     "replay": "nccl_prof.whatif.replay.replay",

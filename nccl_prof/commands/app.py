@@ -53,6 +53,7 @@ app.command("predict")(machines.predict)
 app.command("check-plugin")(check_plugin.check_plugin)
 app.command("doctor")(setup.doctor)
 app.command("plugin-path")(setup.plugin_path)
+app.command("install-plugin")(setup.install_plugin)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,8 @@
-"""The commands `doctor` and `plugin-path`."""
+"""The commands `doctor`, `plugin-path` and `install-plugin`."""
 
-from typer import Exit
+from typing import Annotated
+
+from typer import Argument, Exit
 
 import nccl_prof
 from nccl_prof.commands.options import Format, FormatOption, show
@@ -19,4 +21,13 @@ def doctor(format: FormatOption = Format.TABLE) -> None:
 def plugin_path(format: FormatOption = Format.TABLE) -> None:
     """Print the plugin's path, for NCCL_PROFILER_PLUGIN."""
     path = nccl_prof.plugin_path()
+    show({"path": path}, format, lambda _: print(path))
+
+
+def install_plugin(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to put it.")],
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Copy the plugin to a fixed path, as for containers, and print that path."""
+    path = nccl_prof.install_plugin(folder)
     show({"path": path}, format, lambda _: print(path))
