@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(nccl_prof VERSION ${version} LANGUAGES CXX)
 
 option(NCCL_PROF_TEST_PROGRAMS "Build the programs in tests/native" OFF)
+option(NCCL_PROF_PORTABLE "Build for other machines, as `make wheel` does" OFF)
 set(NCCL_PROF_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -17,6 +18,11 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Threads REQUIRED)
+if(NCCL_PROF_PORTABLE)
+  # Zig's compiler takes some of the linker's options only after -Wl, and not after -Xlinker.
+  set(CMAKE_CXX_LINKER_WRAPPER_FLAG "-Wl,")
+  set(CMAKE_CXX_LINKER_WRAPPER_FLAG_SEP ",")
+endif()
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
@@ -70,15 +76,17 @@ endfunction()
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_format NB_SUPPRESS_WARNINGS NOMINSIZE
+  # Each module has its own domain. In the portable wheel each also has its own C++ runtime, so one
+  # module cannot translate another's exceptions.
+  nanobind_add_module(_format NB_SUPPRESS_WARNINGS NB_DOMAIN nccl_prof_format NOMINSIZE
     csrc/python/fields.cc csrc/python/format.cc csrc/python/reader.cc)
   target_link_libraries(_format PRIVATE decoder)
-  nanobind_add_module(_labels NB_SUPPRESS_WARNINGS csrc/python/labels.cc)
+  nanobind_add_module(_labels NB_SUPPRESS_WARNINGS NB_DOMAIN nccl_prof_labels csrc/python/labels.cc)
   target_link_libraries(_labels PRIVATE settings)
-  nanobind_add_module(_host NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_host NB_SUPPRESS_WARNINGS NB_DOMAIN nccl_sim_host
     csrc/python/host.cc csrc/python/listener.cc csrc/python/live.cc csrc/python/simulator.cc)
   target_link_libraries(_host PRIVATE sim)
-  add_job_library(nccl-profiler-tape csrc/plugin/exports.map csrc/tape/library.cc)
+  add_job_library(nccl-profiler-tape csrc/tape/exports.map csrc/tape/library.cc)
   target_link_libraries(nccl-profiler-tape PRIVATE host)
   add_library(cuda-stand-ins MODULE csrc/stand_ins/cuda.cc)
   add_library(guarded-heap MODULE csrc/stand_ins/guarded_heap.cc)
@@ -93,7 +101,10 @@ if(SKBUILD)
   find_path(CUPTI_HEADERS cupti_pmsampling.h HINTS ${cuda_homes} PATH_SUFFIXES include extras/CUPTI/include)
   find_path(CUDA_HEADERS cuda.h HINTS ${CUPTI_HEADERS} ${cuda_homes} PATH_SUFFIXES include)
   if(CUPTI_HEADERS AND CUDA_HEADERS)
-    file(GLOB cupti_libraries "${CUPTI_HEADERS}/../lib*/libcupti.so.??")
+    # On another machine, anyone might own the path at which this one has CUPTI.
+    if(NOT NCCL_PROF_PORTABLE)
+      file(GLOB cupti_libraries "${CUPTI_HEADERS}/../lib*/libcupti.so.??")
+    endif()
     list(APPEND cupti_libraries libcupti.so)
     list(GET cupti_libraries 0 cupti_library)
     file(GLOB cupti_sources CONFIGURE_DEPENDS csrc/counters/cupti/*.cc)

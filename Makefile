@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 # The tests start the command hundreds of times, and should not compile it each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu benchmarks lint format install clean
+.PHONY: demo test test-slow test-gpu benchmarks lint format install wheel clean
 
 demo: install
 	rm -rf build/demo
@@ -52,6 +52,9 @@ format: $(VENV)/.lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 install: $(VENV)/.installed
+
+wheel:
+	PYTHON=$(PYTHON) tools/build-wheel
 
 clean:
 	rm -rf $(VENV) build dist

@@ -19,6 +19,14 @@
 #include <tuple>
 #include <vector>
 
+#ifdef _LIBCPPABI_VERSION
+// The portable wheel uses LLVM's C++ runtime, which has this function but leaves it out of <cxxabi.h>.
+namespace __cxxabiv1 {
+struct __cxa_eh_globals;
+extern "C" __cxa_eh_globals* __cxa_get_globals();
+}  // namespace __cxxabiv1
+#endif
+
 namespace ncclprof::plugin {
 namespace {
 
