@@ -19,6 +19,7 @@
 #include "plugin/clock.h"
 #include "plugin/context.h"
 #include "plugin/engine.h"
+#include "plugin/network_switch.h"
 #include "plugin/safeguards.h"
 
 namespace ncclprof::plugin {
@@ -166,6 +167,7 @@ template <int V>
   if (!abi::init_has_identity(V) && !context->identified.load(std::memory_order_relaxed)) {
     identify(*context, event.comm_id, event.rank, event.comm_name);
   }
+  network_switch::apply_if_changed(*context);
   Handle handle(Kind::kOp, owner.context(), atomic_increment(context->n_ops) + 1);
   const Name func = names::of(event.func);
   const uint64_t seq = kind == format::kP2pFlag ? next_p2p_seq(*context, event.peer, func == names::kSend) : event.seq;

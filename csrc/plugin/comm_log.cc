@@ -246,7 +246,8 @@ std::string CommLog::take_identity(bool always) {
   }
   const Context& context = *context_;
   format::Fields fields;
-  fields.number(Key::kContext, number_).number(Key::kAbi, context.abi).number(Key::kMask, context.mask);
+  fields.number(Key::kContext, number_).number(Key::kAbi, context.abi);
+  fields.number(Key::kMask, context.mask | context.switched_events);
   fields.number(Key::kStartedNs, context.started_ns).if_known(Key::kThread, thread_);
   if (context.identified.load(std::memory_order_acquire)) {
     fields.number(Key::kCommId, static_cast<int64_t>(context.comm_id.load())).text(Key::kName, context.name.data());

@@ -46,11 +46,13 @@ struct Context {
   std::array<char, format::Fields::kMaxText + 1> name{};
 
   std::atomic<uint32_t> mask{0};
+  std::atomic<uint32_t> switched_events{0};  // Those that plugin/network_switch.h has added at any time.
   std::atomic<int64_t> closed_ns{format::kUnknown};
 
   // The threads that issue work write these counts, which include what is not recorded.
   alignas(64) std::atomic<uint32_t> n_ops{0};
   std::atomic<uint32_t> n_calls{0};
+  std::atomic<uint32_t> n_switch_changes{0};  // The network switch's changes that have been applied.
   std::array<std::atomic<uint32_t>, names::kFirstDtype> n_calls_by_func{};
 
   // The thread that polls the GPU writes these. Each is the GPU's time at the last anchor of that kind.

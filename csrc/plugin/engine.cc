@@ -14,6 +14,7 @@
 #include "plugin/clock.h"
 #include "plugin/gpu_samples.h"
 #include "plugin/labels.h"
+#include "plugin/network_switch.h"
 #include "plugin/recorder.h"
 #include "plugin/safeguards.h"
 #include "plugin/system.h"
@@ -101,7 +102,7 @@ void Engine::run() {
     due_ns = clock::now_ns();
     bool busy = false;
     try {
-      check_pause_file();
+      check_operators_files();
       safeguards::print_pending_warnings();
       busy = write_once(stop || requested != n_served_, stop) > settings_.buffer / kBusyPoolDivisor;
     } catch (const std::exception& error) {
@@ -127,17 +128,23 @@ void Engine::sleep_until(int64_t due_ns) {
   }
 }
 
-void Engine::check_pause_file() {
-  if (clock::now_ns() < next_pause_check_ns_) {
+void Engine::check_operators_files() {
+  if (clock::now_ns() < next_file_check_ns_) {
     return;
   }
-  next_pause_check_ns_ = clock::now_ns() + kHeartbeatNs;
+  next_file_check_ns_ = clock::now_ns() + kHeartbeatNs;
   const std::string file = settings_.dir + "/pause";
   const bool paused = access(file.c_str(), F_OK) == 0;
   labels::set_paused(Label::kPausedOutside, paused);
   // The file may be left over from an earlier job.
   if (paused && !std::exchange(warned_of_pause_, true)) {
     warn("recording is paused while " + file + " exists.");
+  }
+  const std::string network_file = settings_.dir + "/network-events";
+  const bool wants_network = access(network_file.c_str(), F_OK) == 0;
+  network_switch::set(wants_network);
+  if (wants_network && !std::exchange(warned_of_network_, true)) {
+    warn("network events are recorded while " + network_file + " exists.");
   }
 }
 

@@ -50,7 +50,8 @@ class Engine {
   void sleep_until(int64_t due_ns);
   // Drains the buffer and writes it. Returns how many bytes were drained.
   size_t write_once(bool requested, bool exiting);
-  void check_pause_file();
+  // Looks, once a second, for the files that pause the recording and that turn on network events.
+  void check_operators_files();
 
   Settings settings_;
   int pid_;
@@ -58,8 +59,9 @@ class Engine {
   std::mutex recorder_lock_;
   std::unique_ptr<Recorder> recorder_;
   int64_t next_heartbeat_ns_ = 0;
-  int64_t next_pause_check_ns_ = 0;
+  int64_t next_file_check_ns_ = 0;
   bool warned_of_pause_ = false;
+  bool warned_of_network_ = false;
   uint64_t idle_heartbeats_ = 0;
   std::atomic<bool> simulates_full_buffer_{false};
 

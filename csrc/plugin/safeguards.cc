@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plugin/clock.h"
+#include "plugin/network_switch.h"
 #include "plugin/shared_memory.h"
 #include "plugin/system.h"
 
@@ -178,9 +179,13 @@ void find_ranks_sharing_gpu(Context& added) {
   });
 }
 
-void write_nccl_mask(const Context& context) {
+uint32_t events_of(const Context& context) {
+  return state.channels_are_off ? without_channels(context.mask) : context.mask.load();
+}
+
+void write_nccl_mask(Context& context) {
   const auto wanted = [&] {
-    const uint32_t events = state.channels_are_off ? without_channels(context.mask) : context.mask.load();
+    const uint32_t events = events_of(context) | network_switch::added_events(context);
     return static_cast<int>(events | (counts_kernels ? uint32_t{abi::kKernelLaunch} : 0U));
   };
   // A callback on another thread may change what is wanted meanwhile, and that must not be undone.

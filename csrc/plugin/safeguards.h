@@ -34,7 +34,10 @@ void agree_with_recording_ranks(int abi_version);
 void find_ranks_sharing_gpu(Context& added);
 // Asks NCCL for a context's events, and for those that the safeguards need. NCCL has one mask for
 // the whole process, which other communicators' threads may be reading.
-void write_nccl_mask(const Context& context);
+void write_nccl_mask(Context& context);
+
+// Returns the events that a context records, apart from those that the network switch adds.
+uint32_t events_of(const Context& context);
 
 // NCCL's threads call the next five functions. None of them locks or allocates.
 

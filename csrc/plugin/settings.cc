@@ -16,14 +16,13 @@
 namespace ncclprof::plugin {
 namespace {
 
-constexpr uint32_t kNet = abi::kProxyOp | abi::kProxyStep | abi::kNetPlugin;
 constexpr std::array<std::pair<std::string_view, uint32_t>, 6> kEventWords = {{
     {"channels", abi::kKernelCh},
-    {"net", kNet},
+    {"net", kNetworkEvents},
     {"phases", abi::kKernelPhase},
     {"launches", abi::kKernelLaunch},
     {"proxy", abi::kProxyCtrl},
-    {"all", kNet | abi::kKernelPhase | abi::kKernelLaunch | abi::kProxyCtrl},
+    {"all", kNetworkEvents | abi::kKernelPhase | abi::kKernelLaunch | abi::kProxyCtrl},
 }};
 
 // This avoids std::tolower, which depends on the job's locale.

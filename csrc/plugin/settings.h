@@ -5,8 +5,11 @@
 #include <string>
 
 #include "abi/counters.h"
+#include "abi/vocabulary.h"
 
 namespace ncclprof::plugin {
+
+constexpr uint32_t kNetworkEvents = abi::kProxyOp | abi::kProxyStep | abi::kNetPlugin;
 
 struct Settings {
   std::string dir = "nccl-prof-trace";  // NCCL_PROF_DIR

@@ -6,6 +6,7 @@ A sequence is a list of (action, argument):
     ("capture", groups)    Capture groups into a new CUDA graph.
     ("replay", number)     Replay a graph. They are numbered from 0.
     ("sync", None)         Wait for the GPU.
+    ("sleep", seconds)     Make no call for a while. This is for real NCCL only.
 
 A group is a list of calls. A call is (operation, bytes), with a root or a shift where it needs one.
 """

@@ -109,6 +109,8 @@ class Rank:
                 graphs.append(self.capture(argument))
             elif action == "replay":
                 self.cuda.cuGraphLaunch(graphs[argument], self.stream)
+            elif action == "sleep":
+                time.sleep(argument)
             else:
                 self.cuda.cuStreamSynchronize(self.stream)
         self.cuda.cuStreamSynchronize(self.stream)

@@ -31,7 +31,7 @@ spec:
       containers:
         - name: monitor
           image: registry.example.com/nccl-prof:1
-          command: [nccl-prof, monitor, /var/lib/nccl-prof, --node, --listen, "0.0.0.0:9425", --keep, 7d]
+          command: [nccl-prof, monitor, /var/lib/nccl-prof, --listen, "0.0.0.0:9425", --keep, 7d]
           ports:
             - {name: metrics, containerPort: 9425}
           resources:

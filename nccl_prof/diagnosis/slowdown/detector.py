@@ -125,9 +125,11 @@ class Slowdowns(Detector):
     def result(self, record: Record) -> DetectorResult:
         facts, account, only = record.facts, record.account, self.question.only
         run_ns = facts.totals.span.length_ns(only.since_ns, only.until_ns)
-        network_findings, explained = self._links.findings(facts, run_ns)
-        network_findings += self._channels.findings(facts, run_ns, explained)
-        findings = [each for each in network_findings if (each.cost_share or 0) >= MIN_COST_SHARE]
+        links, explained = self._links.findings(facts, run_ns)
+        least_ns = MIN_COST_SHARE * min(run_ns, self._links.watched_ns)
+        findings = [each for each in links if (each.cost_ns or 0) >= least_ns]
+        channels = self._channels.findings(facts, run_ns, explained)
+        findings += [each for each in channels if (each.cost_share or 0) >= MIN_COST_SHARE]
         if lost := explain_lost_time(account, facts, self._gpu, has_slow_network=bool(findings)):
             findings += lost.findings
         return DetectorResult(

@@ -5,7 +5,7 @@ which NCCL's proxy sends data, and not a training step. A *turn* is all that one
 collective. Turns are counted instead of sends, because a link's channels are slow together.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,10 +30,14 @@ MIN_LINK_EXTRA_NS = 5_000
 # Waits are counted at each of these multiples of the threshold. Otherwise a busy host's many short
 # hiccups would hide a link that is far slower.
 TIMES_THRESHOLD = (1, 4, 16, 64)
-NETWORK_HINT = "Run with NCCL_PROF_EVENTS=net to see which link, if any, is slow."
+NETWORK_HINT = (
+    "To see which link, if any, is slow, set NCCL_PROF_EVENTS=net, or create a file named "
+    "network-events in a running job's folder."
+)
 
 # Two hosts are about equally slow if their waits are within this ratio of each other.
 _SIMILAR_WAIT_RATIO = 2
+_MOSTLY_WATCHED_SHARE = 0.5
 # Each of these columns counts the turns in which most sends were over a multiple of the threshold.
 _N_OVER_COLUMNS = [f"n_over_{times}" for times in TIMES_THRESHOLD]
 _SLOW_SEND_COLUMNS = [
@@ -112,6 +116,8 @@ class LinkSummary:
     carried: Columns  # The communicators and channels that each link carries.
     slow: Columns  # A row for each slow send.
     labels: Columns  # The job's own labels on the slow operations.
+    first_ns: int  # The sends lie between these two times.
+    last_ns: int
 
 
 class Links:
@@ -123,6 +129,12 @@ class Links:
         self._turns = GroupTable(["link"], **counts)
         self._carried = GroupTable(["link", "comm", "channel"])
         self._slow, self._labels = Sample(["link"], _SLOW_SEND_COLUMNS), LabelTable()
+        self._first_ns, self._last_ns = groups.HIGHEST, groups.LOWEST
+
+    @property
+    def watched_ns(self) -> int:
+        """Return the time from the first send to the last. Network events may be on only then."""
+        return max(self._last_ns - self._first_ns, 0)
 
     def summarise(self, window: Window) -> LinkSummary | None:
         if "transfers" not in window.details:
@@ -152,6 +164,8 @@ class Links:
             self._carried.reduce(sends),
             {name: slow[name] for name in ("link", *_SLOW_SEND_COLUMNS)},
             self._labels.summarise(window, slow["row"][first_of_turn], slow["link"][first_of_turn]),
+            int(sends["start_ns"].min(initial=groups.HIGHEST)),
+            int(sends["end_ns"].max(initial=groups.LOWEST)),
         )
 
     def add(self, summary: LinkSummary | None) -> None:
@@ -160,6 +174,8 @@ class Links:
             self._carried.add(summary.carried)
             self._slow.add(summary.slow)
             self._labels.add(summary.labels)
+            self._first_ns = min(self._first_ns, summary.first_ns)
+            self._last_ns = max(self._last_ns, summary.last_ns)
 
     def findings(
         self, facts: TraceFacts, run_ns: int
@@ -179,6 +195,9 @@ class Links:
             # Of a long trace only some slow sends were kept, and they stand for all.
             cost_ns = _cost_ns(own) * int(links["n_slow_sends"].sum()) // len(own["link"])
             finding = _link_finding(facts.index, own, number, share, min(cost_ns, run_ns), run_ns)
+            if self.watched_ns < _MOSTLY_WATCHED_SHARE * run_ns:
+                watched = f"the {format_ns(self.watched_ns)} in which transfers were recorded"
+                finding = replace(finding, advice=f"{finding.advice} Its cost is for {watched}.")
             findings.append(with_labels(finding, self._labels.labels(links["link"], facts), facts))
         carried = rows_of(
             self._carried.rows(), np.isin(self._carried.rows()["link"], sends["link"])
