@@ -39,6 +39,7 @@ function(add_job_library name exports)
   add_library(${name} MODULE ${ARGN})
   target_link_libraries(${name} PRIVATE settings)
   # It must stay loaded: NCCL closes a plugin after its last communicator, while the writer thread lives on.
+  # A library that Zig has linked also leaves its exit handlers behind when it is unloaded, and those would crash.
   target_link_options(${name} PRIVATE
     LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${exports})
   if(NOT NCCL_PROF_SANITIZE)
