@@ -4,6 +4,7 @@ A *job* is one run of one folder. Each process is given to a job once, by the na
 """
 
 import fcntl
+import gc
 import os
 import time
 from collections import defaultdict
@@ -236,7 +237,9 @@ class Monitor:
         listings = {f: each for f, each in self._tree.listings.items() if each.streams}
         self._jobs = {folder: self._jobs[folder] for folder in self._jobs.keys() & listings.keys()}
         has_old_turn = time.monotonic() - self._looked_at_old_jobs >= _OLD_JOBS_SECONDS
-        self._looked_at_old_jobs = time.monotonic() if has_old_turn else self._looked_at_old_jobs
+        if has_old_turn:
+            self._looked_at_old_jobs = time.monotonic()
+            gc.collect()  # The commands make Python's own collections rare, which suits short runs.
         for folder, listing in listings.items():
             if folder not in self._jobs:
                 self._jobs[folder] = self._restore(folder, listing)

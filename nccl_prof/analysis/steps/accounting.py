@@ -32,6 +32,9 @@ from nccl_prof.reader.metadata import TraceMetadata
 # Steps are closed once they have this many cells. A worker that is further behind is left out.
 _MAX_OPEN_CELLS = 50_000
 _MIN_STEPS_BEHIND = 2
+# A monitor follows many running jobs at once. So one with fewer workers than this gets only its
+# share of each limit on memory.
+_WORKERS_FOR_WHOLE_LIMITS = 256
 # This many of the latest steps are never sampled out, so that a change shows as soon as it begins.
 _N_LATEST_STEPS = 12
 _N_STEPS_TIMED = 5
@@ -114,7 +117,10 @@ class _Books:
     ) -> None:
         self.source, self._numbering, self.keeper = decision.source, decision.numbering, keeper
         self.usage, self.ledger = Usage.zeros(index), Ledger.empty(index.n_workers, max_cells)
-        self._open = OpenSteps(index.n_workers)
+        self._open, self._max_open_cells = (
+            OpenSteps(index.n_workers),
+            min(max_cells, _MAX_OPEN_CELLS),
+        )
 
     def add(self, held: Held, use_of_shape: Array, stages: Callable[[], Array]) -> None:
         kernels, gaps = held.kernels, held.gaps
@@ -133,7 +139,7 @@ class _Books:
     def close_steps(self) -> EndedSteps | None:
         """Move the steps that have ended into the ledger, once there are enough of them."""
         n_complete = self._numbering.n_complete
-        if len(self._open) * len(n_complete) < _MAX_OPEN_CELLS:
+        if len(self._open) * len(n_complete) < self._max_open_cells:
             return None
         behind = max(_MIN_STEPS_BEHIND, (len(self._open) - _N_LATEST_STEPS) // 2)
         oldest = n_complete[n_complete >= np.median(n_complete) - behind].min()
@@ -166,11 +172,12 @@ class StepAccounting:
         last ones from `result`, which must then be called only once.
         """
         self._index, self._only, self._on_steps = index, only or Condition(), on_steps
-        self._keeper, self._family = keeper or ExcerptKeeper(), find_families(index)
+        share = min(index.n_workers / _WORKERS_FOR_WHOLE_LIMITS, 1) if is_live else 1
+        self._keeper, self._family = keeper or ExcerptKeeper(share=share), find_families(index)
         self._meter, self._neighbours = GapMeter(index.n_workers), Neighbours(index)
         self._learner = Learner(index, self._neighbours.stages)
         self._books: _Books | None = None
-        self._max_cells = MAX_LIVE_CELLS if is_live else MAX_CELLS
+        self._max_cells = round(share * MAX_LIVE_CELLS) if is_live else MAX_CELLS
         self._use_of_shape = np.empty(0, np.int64)
         self._turns_ns: list[int] = []
         self._has_starts, self._n_ops, self._n_timed_ops = True, 0, 0

@@ -156,8 +156,9 @@ class Excerpt:
 class ExcerptKeeper:
     """Keeps the stretch of the job whose steps were slowest. Of a short job it keeps all."""
 
-    def __init__(self, keeps_all: bool = False) -> None:
-        self._keeps_all = keeps_all
+    def __init__(self, keeps_all: bool = False, share: float = 1) -> None:
+        """With a `share` below 1, an excerpt needs only that share of the usual kernels."""
+        self._keeps_all, self._min_kernels = keeps_all, share * _MIN_KERNELS
         self._open: list[Part] = []
         self._slowest: list[Part] = []
 
@@ -181,7 +182,7 @@ class ExcerptKeeper:
         if self._keeps_all:
             return
         n_kernels = sum(len(each.step) for each in self._open)
-        is_long_enough = n_kernels >= _MIN_KERNELS and self._n_steps(self._open) >= _MIN_STEPS
+        is_long_enough = n_kernels >= self._min_kernels and self._n_steps(self._open) >= _MIN_STEPS
         if is_long_enough or n_kernels >= _MAX_KERNELS:
             self._slowest = max(self._open, self._slowest, key=self._ns_per_kernel)
             self._open = []
