@@ -9,6 +9,8 @@ from nccl_prof.reader.columns import Array, Columns, joined, n_rows, rows_of
 
 # Added rows are merged with the others only once there are at least this many.
 _MIN_ROWS_TO_MERGE = 50_000
+# A small table is also merged once it has this many parts, since a live reader often copies it.
+_MAX_SMALL_PARTS = 8
 # A sample keeps about this many rows in all, and at least the second number for each key.
 _SAMPLE_ROWS = 200_000
 _MIN_SAMPLE_ROWS_PER_KEY = 16
@@ -28,7 +30,9 @@ class _Rows:
     def add(self, columns: Columns) -> None:
         self._parts.append(columns)
         self._n_added += n_rows(columns)
-        if self._n_added > max(n_rows(self._parts[0]), _MIN_ROWS_TO_MERGE):
+        n_merged = n_rows(self._parts[0])
+        is_fragmented = len(self._parts) > _MAX_SMALL_PARTS and n_merged < _MIN_ROWS_TO_MERGE
+        if is_fragmented or self._n_added > max(n_merged, _MIN_ROWS_TO_MERGE):
             self.rows()
 
     def rows(self) -> Columns:

@@ -9,7 +9,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nccl_base.errors import Error
@@ -32,6 +32,8 @@ _RECENT_NS = 15 * 60 * 10**9
 _OLD_JOBS_SECONDS = 60
 # A job that could not be read is tried again after this long.
 _RETRY_SECONDS = 60
+# A running job's summary is written this often, or sooner if it has a new finding.
+_SAVE_SECONDS = 14
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _Job:
     followed: FollowedJob | None = None
     metrics: JobMetrics | None = None
     next_try: float = 0
+    next_save: float = 0
 
 
 class Monitor:
@@ -165,7 +168,7 @@ class Monitor:
                 jobs.append(owner := _Job(folder, streams[0], set()))
             if arrived := new.intersection(streams):
                 owner.streams |= arrived
-                owner.state = "running"
+                owner.state, owner.next_save = "running", 0
 
     def _follow(self, job: _Job) -> FollowedJob:
         checkpoint = Checkpoint([])
@@ -202,20 +205,29 @@ class Monitor:
         if job.state != "running":
             job.followed = None
 
-    def _look_at(self, job: _Job, silent_ns: int) -> None:
+    def _look_at(self, job: _Job, is_only_look: bool) -> None:
         if not (files := self._files_of(job)):
             job.followed, job.state = None, "killed"  # Someone has deleted its trace.
             return
         modified_ns = last_modified_ns(files)
         age_ns = time.time_ns() - modified_ns
         followed = job.followed = job.followed or self._follow(job)
-        new = followed.look(has_stopped=age_ns >= silent_ns)
-        # The counters are shown only once they are saved, so that no restart can make them fall.
-        self._save(job, followed, modified_ns)
-        if age_ns < _RECENT_NS and followed.metrics is not None:
-            job.metrics = followed.metrics
+        new = followed.look(has_stopped=age_ns >= (DEAD_NS if is_only_look else _RECENT_NS))
+        metrics, is_due = followed.metrics, time.monotonic() >= job.next_save
+        assert metrics is not None, "a look gives metrics"
+        if is_due or is_only_look or new or followed.state != "running":
+            job.next_save = time.monotonic() + _SAVE_SECONDS
+            self._save(job, followed, modified_ns)
+        elif job.metrics is not None:
+            # Counters are shown only once they are saved, so that no restart can make them fall.
+            saved = job.metrics
+            metrics = replace(
+                metrics, series=saved.series, n_lost=saved.n_lost, by_host=saved.by_host
+            )
+        if age_ns < _RECENT_NS:
+            job.metrics = metrics
             if new:
-                self._tell(News(job.folder, job.metrics.labels, new, followed.diagnosis))
+                self._tell(News(job.folder, metrics.labels, new, followed.diagnosis))
 
     def _look_at_old(self, job: _Job) -> None:
         """Take up a job that has written again, or else delete its trace if that is due."""
@@ -225,7 +237,7 @@ class Monitor:
         if age_ns >= _RECENT_NS:
             job.metrics = None
         if files and modified_ns != job.modified_ns:
-            job.state = "running"
+            job.state, job.next_save = "running", 0
         elif files and self._keep_ns is not None and age_ns >= self._keep_ns:
             self._tree.delete_trace(job.folder, [file.name for file in files])
 
@@ -245,18 +257,18 @@ class Monitor:
                 self._jobs[folder] = self._restore(folder, listing)
             self._find_jobs(folder, listing)
             for job in list(self._jobs[folder]):
-                self._try(job, has_old_turn, DEAD_NS if is_only_look else _RECENT_NS)
+                self._try(job, has_old_turn, is_only_look)
         jobs = (job for of_folder in self._jobs.values() for job in of_folder)
         self.collector.jobs = [job.metrics for job in jobs if job.metrics is not None]
 
-    def _try(self, job: _Job, has_old_turn: bool, silent_ns: int) -> None:
+    def _try(self, job: _Job, has_old_turn: bool, is_only_look: bool) -> None:
         if time.monotonic() < job.next_try:
             return
         try:
             if job.state != "running" and has_old_turn:
                 self._look_at_old(job)
             if job.state == "running":
-                self._look_at(job, silent_ns)
+                self._look_at(job, is_only_look)
                 if job.state != "running":
                     self._look_at_old(job)
         except Exception as error:  # Whatever is wrong with one job must not stop the others.

@@ -202,6 +202,8 @@ class Follower:
         is_new: Array = self.is_new(ops) & ops.has_ended
         assert self._reading is not None, "`windows` must be called first"
         last = np.maximum(preview.max_by_member(ops.number), self._reading.reader.released_op)
+        # A call after the last operation may yet be enqueued, and would then come again.
+        is_new &= ops.enqueued | (ops.number < last[ops.member])
         self._take_as_given(self._position(last, ops.take(~ops.has_ended)))
         return is_new
 

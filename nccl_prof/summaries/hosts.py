@@ -71,7 +71,7 @@ class _Ranker:
 
         def cost_of(columns: list[int]) -> int:
             if judge is not None:
-                return round(judge.rank_delay[:, columns].max(axis=1) @ judge.length_ns)
+                return int(judge.rank_delay[:, columns].max(axis=1) @ judge.length_ns)
             ranks = {history.world_rank[each] for each in columns}
             own = (f for f in recorded if f["kind"] == "straggler" and ranks & {*f["ranks"]})
             return max((int(each["cost_ns"] or 0) for each in own), default=0)

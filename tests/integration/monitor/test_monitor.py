@@ -96,6 +96,30 @@ def test_totals_are_exact_and_never_fall_through_restarts(whole, tmp_path, seed)
     assert watcher.warnings == last.warnings == []
 
 
+def test_counters_are_shown_only_once_they_are_saved(whole, tmp_path):
+    watcher, job = Watcher(tmp_path), Growing(whole, tmp_path / "job")
+    for share in (0.5, 0.95):
+        job.grow(share)
+        watcher.look()
+        assert [(watcher.total("operations_total"),)] == stored(tmp_path, "sum(n_ops)")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "name", ["torch-healthy-pipeline", "threads-hybrid-group", "torch-moe-hot-expert-2.32"]
+)
+@pytest.mark.quick(1)
+def test_a_real_jobs_totals_are_exact_through_restarts(tmp_path, name, seed):
+    """Real files have many small blocks, so a restart may come in the middle of a collective."""
+    draw, job = random.Random(seed), Growing(FIELD / name, tmp_path / "job")
+    for share in [*sorted(draw.random() for _ in range(12)), 1]:
+        job.grow(share)
+        make_old(tmp_path, 60 if share == 1 or draw.random() < 0.3 else 0)
+        assert summarise(tmp_path).warnings == []
+    (truth,) = nccl_prof.open(FIELD / name).query("SELECT count(*), sum(bytes) FROM ops")
+    assert stored(tmp_path, "sum(n_ops), sum(bytes)") == [tuple(truth.values())]
+
+
 @pytest.mark.slow
 def test_killing_the_monitor_at_random_moments_loses_nothing(whole, tmp_path):
     draw, job = random.Random(1), Growing(whole, tmp_path / "job")
@@ -197,7 +221,7 @@ def test_a_damaged_job_gives_one_message_and_stops_no_other(tmp_path):
 
 def test_a_damaged_summary_gives_one_message_and_is_made_again(whole, tmp_path):
     job = Growing(whole, tmp_path / "job")
-    for share in (0.3, 0.6):
+    for share in (0.5, 0.95):
         job.grow(share)
         summarise(tmp_path)
     newest = max(job.folder.glob("*.parquet"))
@@ -260,7 +284,7 @@ def test_links_that_are_planted_later_are_not_followed(whole, tmp_path):
     summary.unlink()
     summary.symlink_to(victim)
     job.grow(0.6)
-    watcher.look()
+    watcher.look(is_only_look=True)
     assert (victim.read_text(), summary.is_symlink()) == ("mine", False)
     # The folder itself is swapped after the monitor has listed it.
     job.folder.rename(tmp_path / "moved")
