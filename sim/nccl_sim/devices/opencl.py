@@ -15,8 +15,8 @@ from nccl_sim.devices.results import Event, EventKind
 from nccl_sim.devices.work import Extent
 
 _NO_DRIVER = (
-    "OpenCL finds no device. Install your GPU's OpenCL driver, or for the CPU "
-    "`pip install 'pyopencl[pocl]'`."
+    "OpenCL finds no device. Install your GPU's OpenCL driver, or PoCL for the CPU, as with "
+    "`apt install pocl-opencl-icd`."
 )
 _CHANNEL_ORDERS = {1: "R", 2: "RG", 4: "RGBA"}
 _CHANNEL_TYPES = {
@@ -32,7 +32,7 @@ _CHANNEL_TYPES = {
 # OpenCL states no limit on the groups of a launch, but NVIDIA's driver has CUDA's limit.
 _MAX_GRID_SHAPE = (2**31 - 1, 65_535, 65_535)
 
-# PyOpenCL's caches of programs and of generated code are not safe row_extent threads.
+# PyOpenCL's caches of programs and of generated code are not safe across threads.
 _build_lock = threading.Lock()
 
 
