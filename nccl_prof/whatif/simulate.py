@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,34 +92,19 @@ def simulate(
         return simulate_live(workload, output, device=device or "cpu", **shared_options)
     if live:
         raise Error(f"{workload} is a trace, and only a workload can be run live.")
-    workload_options = {**overrides, "faults": faults or None}
-    if given := [name for name, value in workload_options.items() if value is not None]:
+    if given := [name for name, value in overrides.items() if value is not None]:
         raise Error(
             f"only a workload takes {given[0]}. A trace runs as it was, or on another machine."
         )
     if output is not None and Path(output).resolve() == Path(workload).resolve():
         raise Error(f"the output is {workload} itself. Name another folder.")
 
-    from nccl_prof.trace import open_trace
-    from nccl_sim.engine.rerun import first_call_ns, rerun
+    from nccl_prof.whatif.rerun import Changes, rerun_trace
 
-    other_machine = load_machine(os.fspath(machine)) if machine is not None else None
-    with open_trace(workload, run=run, last=last) as trace:
-        taken = trace._recording()
-        delays_to_remove = (
-            None if without_straggler is None else trace._delays_of(without_straggler)
-        )
-    scenario = rerun(taken.recording, other_machine, delays_to_remove)
-    name = other_machine.name if other_machine else None
-    result = run_scenario(scenario, name, output, plugin, abi, events, nccl)
-    if result.hung_ranks != result.hung_in_destroy:
-        raise Error(f"{workload} cannot be run again: its ranks' operations are in no one order.")
-    recorded_ns = int(taken.recording.ops["end_ns"].max()) - first_call_ns(taken.recording)
-    change = result.duration_ns / recorded_ns - 1 if recorded_ns else None
-    return replace(
-        result,
-        recorded_duration_ns=recorded_ns,
-        change=change,
-        notes=(*taken.notes, *result.notes),
-        without_straggler=None if delays_to_remove is None else str(without_straggler),
+    changes = Changes(
+        machine=load_machine(os.fspath(machine)) if machine is not None else None,
+        faults=faults,
+        without_straggler=without_straggler,
     )
+    play = partial(run_scenario, output=output, plugin=plugin, abi=abi, events=events, nccl=nccl)
+    return rerun_trace(workload, changes, play, run=run, last=last)
