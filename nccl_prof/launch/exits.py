@@ -2,13 +2,16 @@
 
 A launcher such as torchrun is the ranks' parent, and not we. But Linux wakes anybody who holds a
 pidfd as soon as a process ends, and shows its status in /proc until its parent has collected it.
+From Linux 6.15 on, the pidfd keeps the status after that.
 """
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
 import socket
+import struct
 import threading
 import time
 import uuid
@@ -23,6 +26,22 @@ _SAME_CANCELLATION_NS = 60 * 10**9
 _MAX_WATCHED, _MAX_REMEMBERED = 256, 4096
 # These are places in the result of `stat_fields`.
 _STATE, _EXIT_CODE = 0, 49
+# These come from linux/pidfd.h. Of `struct pidfd_info`, only the mask and the exit code are read.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
+_PIDFD_INFO = struct.Struct("=Q52xi")
+
+
+def _wait_status(pid: int, pidfd: int) -> int | None:
+    """Return the wait status of a process that has ended, or None if it can no longer be known."""
+    fields = stat_fields(pid)
+    if len(fields) > _EXIT_CODE and fields[_STATE] == "Z":
+        return int(fields[_EXIT_CODE])
+    try:
+        answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+    except OSError:
+        return None
+    mask, status = _PIDFD_INFO.unpack(answer)
+    return status if mask & _PIDFD_INFO_EXIT else None
 
 
 class ExitWatch(Watch):
@@ -83,9 +102,8 @@ class ExitWatch(Watch):
 
     def _collect(self, poller: "select.poll", milliseconds: int) -> None:
         for descriptor, _ in poller.poll(milliseconds):
-            fields = stat_fields(pid := self._watched.pop(descriptor))
-            is_known = len(fields) > _EXIT_CODE and fields[_STATE] == "Z"
-            self.add(pid, int(fields[_EXIT_CODE]) if is_known else None)
+            pid = self._watched.pop(descriptor)
+            self.add(pid, _wait_status(pid, descriptor))
             poller.unregister(descriptor)
             os.close(descriptor)
 

@@ -95,8 +95,13 @@ class Lives:
         for row in metadata.workers:
             workers[row.host, row.pid].append(row.worker)
 
+        by_time = sorted(metadata.processes, key=lambda process: process.last_seen_unix_ns)
+        last_on_host = {process.host: process for process in by_time}
+
         def on_timeline(unix_ns: int, worker: int, not_before_ns: int) -> int | None:
-            process = metadata.process_of(worker)
+            # Each process has its own fit to the timeline. A host's records all come from one
+            # clock, so they must all go through one fit, or their order could change.
+            process = last_on_host[metadata.process_of(worker).host]
             time_ns = unix_ns - process.last_seen_unix_ns + process.last_seen_ns
             is_its = not_before_ns <= time_ns <= metadata.last_seen_ns + _MAX_RECORD_DELAY_NS
             return time_ns if is_its else None
