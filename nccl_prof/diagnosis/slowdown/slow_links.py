@@ -15,7 +15,8 @@ from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.group_table import GroupTable, Sample
 from nccl_prof.diagnosis.findings import Action, Finding
 from nccl_prof.diagnosis.labels import LabelTable, with_labels
-from nccl_prof.diagnosis.slowdown.significance import is_outlier
+from nccl_prof.diagnosis.slowdown.link_blame import blame_hosts, link_number
+from nccl_prof.diagnosis.slowdown.significance import MIN_EVENTS, is_outlier
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns, rows_of
@@ -35,9 +36,14 @@ NETWORK_HINT = (
     "network-events in a running job's folder."
 )
 
-# Two hosts are about equally slow if their waits are within this ratio of each other.
-_SIMILAR_WAIT_RATIO = 2
+# A congested switch may slow most of a job's links. So where a quarter of the links, and at least
+# this many, are this many times faster than the median link, they set the usual wait.
+_MIN_FAST_LINKS = 4
+_FAST_LINKS_FACTOR = 2
+# A link is then slow if it is so in this share of its turns, and the fast links are fast as often.
+_STEADY_SHARE = 0.9
 _MOSTLY_WATCHED_SHARE = 0.5
+_MAX_NAMED_HOSTS = 16
 # Each of these columns counts the turns in which most sends were over a multiple of the threshold.
 _N_OVER_COLUMNS = [f"n_over_{times}" for times in TIMES_THRESHOLD]
 _SLOW_SEND_COLUMNS = [
@@ -46,6 +52,7 @@ _SLOW_SEND_COLUMNS = [
     "comm",
     "collective",
     "channel",
+    "size",
     "start_ns",
     "wait_ns",
     "usual_ns",
@@ -63,7 +70,7 @@ def _timed_sends(window: Window, only: Condition) -> Columns:
     to_worker = np.append(index.worker, -1)[index.member_at(sends["comm"], sends["peer"])]
     return sends | {
         "to_worker": to_worker,
-        "link": sends["worker"] * (index.n_workers + 1) + to_worker + 1,
+        "link": link_number(index, sends["worker"], to_worker),
         "collective": window.collective[sends["row"]],
         "wait_ns": sends["net_wait_ns"] // sends["steps_done"],
         # Steps are alike if their sizes are within half a power of two.
@@ -71,12 +78,28 @@ def _timed_sends(window: Window, only: Condition) -> Columns:
     }
 
 
+def _usual_wait_ns(link_median_ns: Array, size: Array) -> Array:
+    """Return the usual wait for each size, from a median for each size and link."""
+    median_ns = groups.lower_median(link_median_ns, size)
+    is_fast = _FAST_LINKS_FACTOR * link_median_ns < median_ns[size]
+    n_fast, n_links = groups.group_sum(is_fast, size), groups.group_count(size)
+    fast_ns = groups.lower_median(link_median_ns[is_fast], size[is_fast], len(median_ns))
+    return np.where(n_fast >= np.maximum(n_links / 4, _MIN_FAST_LINKS), fast_ns, median_ns)
+
+
+def _is_slow_beside_fast_links(n_slow: Array, n_turns: Array) -> Array:
+    """Mark the links that are steadily slow, however many they are, if enough others are not."""
+    n_fast_links = int((n_slow <= (1 - _STEADY_SHARE) * n_turns).sum())
+    is_steady: Array = (n_slow >= _STEADY_SHARE * n_turns) & (n_slow >= MIN_EVENTS)
+    return is_steady & (n_fast_links >= max(len(n_turns) / 4, _MIN_FAST_LINKS))
+
+
 def _thresholds_ns(sends: Columns, link: Array) -> tuple[Array, Array]:
     """Return the wait above which each send is slow, and the usual wait for its size."""
     size = groups.factorize(sends["size"])
     size_and_link = groups.factorize(size, link)
     link_median_ns = groups.lower_median(sends["wait_ns"], size_and_link)
-    usual_ns = groups.lower_median(link_median_ns, groups.group_max(size, size_and_link))[size]
+    usual_ns = _usual_wait_ns(link_median_ns, groups.group_max(size, size_and_link))[size]
     # Scatter is measured around each link's own median, so a steadily slow link adds none.
     scatter_ns = groups.lower_median(
         np.abs(sends["wait_ns"] - link_median_ns[size_and_link]), size_and_link
@@ -91,21 +114,6 @@ def _cost_ns(sends: Columns) -> int:
     collective = groups.factorize(sends["collective"])
     extra_ns = groups.lower_median(sends["extra_ns"], collective)
     return int(groups.group_sum(extra_ns, groups.group_max(sends["comm"], collective)).max())
-
-
-def _blamed_hosts(index: MemberIndex, sends: Columns) -> Array:
-    """Return the host that each slow send is blamed on. That is usually the sender's.
-
-    A host whose NIC is slow also slows the sends to it, and their senders are healthy.
-    """
-    sender = index.host_number[sends["worker"]]
-    receiver = np.append(index.host_number, -1)[sends["to_worker"]]
-    wait_ns = groups.lower_median(sends["wait_ns"], sender, index.n_workers + 1)
-    is_alike = wait_ns[receiver] < _SIMILAR_WAIT_RATIO * wait_ns[sender]
-    is_alike &= wait_ns[sender] < _SIMILAR_WAIT_RATIO * wait_ns[receiver]
-    # If the links from A to B and from B to C are about equally slow, blame B, which they share.
-    is_shared = np.isin(np.arange(index.n_workers + 1), receiver[is_alike & (receiver != sender)])
-    return np.where(is_alike & is_shared[receiver] & ~is_shared[sender], receiver, sender)
 
 
 @dataclass(frozen=True)
@@ -186,15 +194,16 @@ class Links:
         is_slow_link = [
             is_outlier(turns[name], n_turns, 2 * turns[name] > n_turns) for name in _N_OVER_COLUMNS
         ]
+        is_slow_link.append(_is_slow_beside_fast_links(turns[_N_OVER_COLUMNS[0]], n_turns))
         sends = rows_of(sends, np.isin(sends["link"], turns["link"][np.any(is_slow_link, axis=0)]))
-        findings, host = [], _blamed_hosts(facts.index, sends)
-        for number in np.unique(host).tolist():
-            own = rows_of(sends, host == number)
+        findings = []
+        for hosts, is_theirs in blame_hosts(facts.index, sends, turns["link"]):
+            own = rows_of(sends, is_theirs)
             links = rows_of(turns, np.isin(turns["link"], own["link"]))
             share = links[_N_OVER_COLUMNS[0]].sum() / links["n_turns"].sum()
             # Of a long trace only some slow sends were kept, and they stand for all.
             cost_ns = _cost_ns(own) * int(links["n_slow_sends"].sum()) // len(own["link"])
-            finding = _link_finding(facts.index, own, number, share, min(cost_ns, run_ns), run_ns)
+            finding = _link_finding(facts.index, own, hosts, share, min(cost_ns, run_ns), run_ns)
             if self.watched_ns < _MOSTLY_WATCHED_SHARE * run_ns:
                 watched = f"the {format_ns(self.watched_ns)} in which transfers were recorded"
                 finding = replace(finding, advice=f"{finding.advice} Its cost is for {watched}.")
@@ -207,12 +216,18 @@ class Links:
         )
 
 
+def _named_hosts(names: list[str]) -> str:
+    if len(names) > _MAX_NAMED_HOSTS:
+        return f"{', '.join(names[:_MAX_NAMED_HOSTS])} and {len(names) - _MAX_NAMED_HOSTS} more"
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
 def _link_finding(
-    index: MemberIndex, sends: Columns, host: int, share: float, cost_ns: int, run_ns: int
+    index: MemberIndex, sends: Columns, hosts: Array, share: float, cost_ns: int, run_ns: int
 ) -> Finding:
-    """Make one finding for all the slow links of a host."""
+    """Make one finding for all the slow links of a host, or of hosts that are slow together."""
     n_links = len(np.unique(sends["link"]))
-    sends = rows_of(sends, index.host_number[sends["worker"]] == host)
+    sends = rows_of(sends, np.isin(index.host_number[sends["worker"]], hosts))
     senders = np.unique(sends["worker"]).tolist()
     peers = index.ranks(np.unique(sends["to_worker"][sends["to_worker"] >= 0]).tolist())
     wait_ns, usual_ns = (int(np.median(sends[name])) for name in ("wait_ns", "usual_ns"))
@@ -220,13 +235,23 @@ def _link_finding(
     to = f" to {noun} {format_ranks(peers)}" if peers else ""
     ranks = index.ranks(senders)
     waits, its = ("waits", "its") if len(senders) == 1 else ("wait", "their")
+    if len(hosts) > 1:
+        names = list(dict.fromkeys(str(index.host[worker]) for worker in senders))
+        advice = (
+            f"The links of {_named_hosts(names)} are slow together, and the other ranks only wait. "
+            "Look at the switch that these hosts share, and at other traffic through it."
+        )
+    else:
+        advice = f"The ranks downstream only wait. Look at {its} NIC, cable and switch port."
+    # One slow link may be the fault of either end, and several hosts' that of a switch.
+    is_host_at_fault = len(hosts) == 1 and n_links > 1 and len(peers) > 1
     return Finding(
         "slow_link",
         ranks,
         ranks[0],
         f"{index.describe(senders)} {waits} {format_ns(wait_ns)} for the network on each step of "
         f"{share:.0%} of {its} sends{to}, where other links take {format_ns(usual_ns)}.",
-        f"The ranks downstream only wait. Look at {its} NIC, cable and switch port.",
+        advice,
         {
             "peer": peers[0] if peers else None,
             "peers": peers,
@@ -239,6 +264,5 @@ def _link_finding(
         },
         cost_ns=cost_ns,
         cost_share=cost_ns / run_ns,
-        # One slow link may be the fault of either end, or of a switch.
-        action=Action.DRAIN if n_links > 1 and len(peers) > 1 else Action.INVESTIGATE,
+        action=Action.DRAIN if is_host_at_fault else Action.INVESTIGATE,
     )
