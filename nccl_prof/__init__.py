@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nccl_prof.whatif.calibrate import calibrate
     from nccl_prof.whatif.replay import replay
     from nccl_prof.whatif.simulate import simulate
+    from nccl_prof.whatif.sweep import sweep
     from nccl_sim.check.verdicts import check_plugin
     from nccl_sim.model.predict import predict
 
@@ -45,6 +46,7 @@ __all__ = [
     "run",
     "simulate",
     "step",
+    "sweep",
     "top",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "replay": "nccl_prof.whatif.replay.replay",
     "run": "nccl_prof.launch.run.run",
     "simulate": "nccl_prof.whatif.simulate.simulate",
+    "sweep": "nccl_prof.whatif.sweep.sweep",
     **{name: f"nccl_prof._labels.{name}" for name in ("step", "region", "pause", "resume")},
 }
 

@@ -4,8 +4,12 @@
 #include "sim/simulator.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <type_traits>
@@ -62,8 +66,8 @@ class Rows {
   size_t n_columns_read_ = 0;
 };
 
-sim::Program to_program(const nb::dict& actions, const nb::dict& tasks, const nb::dict& matches,
-                        const nb::dict& drags) {
+sim::Program to_program(const nb::dict& actions, const nb::dict& tasks, const nb::dict& matches, const nb::dict& drags,
+                        const std::map<int32_t, double>& slow_links) {
   using sim::Action;
   using sim::Drag;
   using sim::Match;
@@ -96,12 +100,52 @@ sim::Program to_program(const nb::dict& actions, const nb::dict& tasks, const nb
   match_rows.read_column("channels", &Match::channels)
       .read_column("algo", &Match::algo)
       .read_column("proto", &Match::proto);
+  match_rows.read_column("data_ns", &Match::data_ns)
+      .read_column("nvlink_bytes", &Match::nvlink_bytes)
+      .read_column("nic_bytes", &Match::nic_bytes)
+      .read_column("limit", &Match::limit);
   match_rows.read_column("first_drag", &Match::first_drag).read_column("n_drags", &Match::n_drags);
   Rows<Drag> drag_rows(drags);
   drag_rows.read_column("channels", &Drag::channels)
       .read_column("extra_ns", &Drag::extra_ns)
       .read_column("sender", &Drag::sender);
-  return {action_rows.finish(), task_rows.finish(), match_rows.finish(), drag_rows.finish()};
+  sim::Program program{action_rows.finish(), task_rows.finish(), match_rows.finish(), drag_rows.finish(), {}};
+  for (const auto& [link, factor] : slow_links) {
+    program.slow_links.push_back({link, factor});
+  }
+  return program;
+}
+
+sim::Topology to_topology(const nb::dict& links_of_ranks, std::vector<double> capacities) {
+  using sim::RankLinks;
+  Rows<RankLinks> rows(links_of_ranks);
+  rows.read_column("nvlink", &RankLinks::nvlink)
+      .read_column("nic", &RankLinks::nic)
+      .read_column("uplink", &RankLinks::uplink);
+  return {rows.finish(), std::move(capacities)};
+}
+
+// The simulator uses the solver directly. This binding lets tests compare it with another solver.
+void define_flow_solver(nb::module_& module) {
+  using sim::FlowSolver;
+  nb::class_<FlowSolver>(module, "FlowSolver")
+      .def(nb::init<size_t>())
+      .def("set_capacity", &FlowSolver::set_capacity)
+      .def("start",
+           [](FlowSolver& self, const std::vector<std::pair<int32_t, double>>& path, double bytes, double max_rate) {
+             const int32_t id = self.create();
+             sim::Flow& flow = self.flow(id);
+             for (const auto& [link, weight] : path) {
+               flow.path.push_back({link, sim::kNone, weight});
+             }
+             flow.bytes = bytes;
+             flow.max_rate = max_rate;
+             self.start(id);
+             return id;
+           })
+      .def("advance", &FlowSolver::advance)
+      .def("rate", [](FlowSolver& self, int32_t id) { return self.flow(id).rate; })
+      .def_prop_ro("now_ns", &FlowSolver::now_ns);
 }
 
 std::vector<sim::MemberSpec> to_member_specs(const nb::dict& columns, const std::vector<Text>& comm_names) {
@@ -136,30 +180,45 @@ void define_values(nb::module_& module) {
       .def_ro("n_channels", &Totals::n_channels)
       .def_ro("n_overruns", &Totals::n_overruns)
       .def_ro("first_call_ns", &Totals::first_call_ns)
-      .def_ro("last_end_ns", &Totals::last_end_ns);
+      .def_ro("last_end_ns", &Totals::last_end_ns)
+      .def_ro("last_work_ns", &Totals::last_work_ns)
+      .def_ro("exposed_ns", &Totals::exposed_ns);
+  using sim::TransferTimes;
+  nb::class_<TransferTimes>(module, "TransferTimes")
+      .def_ro("limited_by_link_ns", &TransferTimes::limited_by_link_ns)
+      .def_ro("delayed_by_link_ns", &TransferTimes::delayed_by_link_ns)
+      .def_ro("limited_as_if_alone_ns", &TransferTimes::limited_as_if_alone_ns)
+      .def_ro("latency_ns", &TransferTimes::latency_ns);
 }
 
 }  // namespace
 
 void define_simulator(nb::module_& module) {
   define_values(module);
+  define_flow_solver(module);
   nb::class_<Simulator>(module, "Simulator")
       .def(
           "__init__",
           [](Simulator* self, const host::Plugin& plugin, const sim::Pace& pace, std::vector<sim::RankClocks> clocks,
-             const nb::dict& specs, const std::vector<Text>& comm_names, int64_t nccl_version) {
+             const nb::dict& specs, const std::vector<Text>& comm_names, const nb::dict& links_of_ranks,
+             std::vector<double> capacities, int64_t nccl_version) {
             const auto release = nccl_version < 0 ? std::nullopt : std::optional(sim::Release(nccl_version));
-            new (self) Simulator(plugin, pace, std::move(clocks), to_member_specs(specs, comm_names), release);
+            new (self) Simulator(plugin, pace, std::move(clocks), to_member_specs(specs, comm_names),
+                                 to_topology(links_of_ranks, std::move(capacities)), release);
           },
           nb::keep_alive<1, 2>())
-      .def("run", [](Simulator& self, const nb::dict& actions, const nb::dict& tasks, const nb::dict& matches,
-                     const nb::dict& drags) { return self.run(to_program(actions, tasks, matches, drags)); })
+      .def("run",
+           [](Simulator& self, const nb::dict& actions, const nb::dict& tasks, const nb::dict& matches,
+              const nb::dict& drags, const std::map<int32_t, double>& slow_links) {
+             return self.run(to_program(actions, tasks, matches, drags, slow_links));
+           })
       .def("finish", &Simulator::finish)
       .def("is_stuck", &Simulator::is_stuck)
       .def_prop_ro("any_is_stuck", &Simulator::any_is_stuck)
       .def("blocks_destroy", &Simulator::blocks_destroy)
       .def("last_ns", &Simulator::last_ns)
-      .def_prop_ro("totals", &Simulator::totals);
+      .def_prop_ro("totals", &Simulator::totals)
+      .def_prop_ro("transfer_times", &Simulator::transfer_times);
 }
 
 }  // namespace ncclprof::python

@@ -2,10 +2,11 @@
 //
 // It has four tables. An Action is a kernel. A Task is one NCCL call within that kernel. A Match joins the tasks of
 // different ranks that make up one collective, or one send and its receive. A Drag is an extra delay on some
-// channels of a match. Faults are only numbers in these tables, such as a delay of kNever.
+// channels of a match. Faults are only numbers in these tables, such as a delay of kNever, or a list of slow links.
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -76,8 +77,15 @@ struct Task {
 
 // A collective, or a send with its receive.
 struct Match {
+  static constexpr size_t kLimits = 3;
+
   int64_t transfer_ns = 0;  // The duration, counted from the arrival of the last rank.
   int64_t net_bytes = 0;    // The bytes that each channel sends over each link between nodes that it uses.
+  // The part of `transfer_ns` in which data flows. The rest is latency. At 0, the match uses no shared link.
+  int64_t data_ns = 0;
+  // How much of each rank's NVLink, and of each NIC that it uses, the match takes. This includes the protocol's flags.
+  int64_t nvlink_bytes = 0;
+  int64_t nic_bytes = 0;
   host::Channels channels = 0;
   // The number of tasks in the match.
   int32_t n_parties = 0;
@@ -85,6 +93,7 @@ struct Match {
   int32_t n_drags = 0;
   uint8_t algo = 0;
   uint8_t proto = 0;
+  uint8_t limit = 0;  // What sets `data_ns`, as in `Limit` of sim/nccl_sim/model/cost.py.
 };
 
 // An extra delay on some channels of a match.
@@ -94,11 +103,32 @@ struct Drag {
   int32_t sender = kNone;  // The world rank whose link causes the delay, if a link does.
 };
 
+// A link that has only 1/factor of its capacity.
+struct SlowLink {
+  int32_t link = 0;
+  double factor = 1;
+};
+
 struct Program {
   std::vector<Action> actions;
   std::vector<Task> tasks;
   std::vector<Match> matches;
   std::vector<Drag> drags;
+  std::vector<SlowLink> slow_links;
+};
+
+// Describes one rank of one communicator.
+struct MemberSpec {
+  uint64_t comm_id = 0;
+  const char* comm_name = nullptr;
+  void* context = nullptr;
+  // The channels on which collectives leave and enter the node through this rank.
+  host::Channels net_channels = 0;
+  int32_t world_rank = 0;
+  int32_t rank = 0;
+  int32_t send_peer = 0;
+  int32_t recv_peer = 0;
+  bool is_profiled = false;
 };
 
 // The timing settings that apply to every action.

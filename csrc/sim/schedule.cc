@@ -1,6 +1,8 @@
 #include "sim/schedule.h"
 
 #include <algorithm>
+#include <functional>
+#include <queue>
 #include <stdexcept>
 #include <utility>
 
@@ -31,7 +33,7 @@ void check(const Program& program, size_t n_ranks) {
   }
   for (const Match& match : program.matches) {
     ok = ok && is_range(match.first_drag, match.n_drags, program.drags.size()) && match.algo < abi::kAlgos.size() &&
-         match.proto < abi::kProtos.size();
+         match.proto < abi::kProtos.size() && match.limit < Match::kLimits;
   }
   if (!ok) {
     throw std::logic_error("the program refers to something that it does not hold");
@@ -40,23 +42,54 @@ void check(const Program& program, size_t n_ranks) {
 
 }  // namespace
 
-int64_t Timeline::drag_ns(const Match& match, host::Channels channels) const {
-  int64_t longest_ns = 0;
+int64_t Timeline::extra_ns(int32_t task, host::Channels channels) const {
+  const int32_t index = program.tasks[task].match;
+  const Match& match = program.matches[index];
+  int64_t drag_ns = 0;
   for (int32_t i = match.first_drag; i < match.first_drag + match.n_drags; ++i) {
     const Drag& drag = program.drags[i];
-    longest_ns = std::max(longest_ns, (drag.channels & channels) != 0 ? drag.extra_ns : 0);
+    drag_ns = std::max(drag_ns, (drag.channels & channels) != 0 ? drag.extra_ns : 0);
   }
-  return longest_ns;
+  int64_t delay_ns = 0;
+  // An eager send has ended before its data crosses any link.
+  if (!link_delays.empty() && (program.tasks[task].flags & Task::kEager) == 0) {
+    for (const LinkDelay& delay : link_delays[index]) {
+      delay_ns = std::max(delay_ns, (delay.channels & channels) != 0 ? delay.extra_ns : 0);
+    }
+  }
+  return later(drag_ns, delay_ns);
+}
+
+int64_t Timeline::extra_wire_ns(int32_t match, uint8_t channel, int32_t world_rank) const {
+  const Match& row = program.matches[match];
+  int64_t drag_ns = 0;
+  for (int32_t i = row.first_drag; i < row.first_drag + row.n_drags; ++i) {
+    const Drag& drag = program.drags[i];
+    if (drag.sender == world_rank && (drag.channels & host::channel_bit(channel)) != 0) {
+      drag_ns = std::max(drag_ns, drag.extra_ns);
+    }
+  }
+  if (link_delays.empty()) {
+    return drag_ns;
+  }
+  for (const LinkDelay& delay : link_delays[match]) {
+    // A rank has an entry for each overloaded link, and the last of them is the largest.
+    const auto end = std::upper_bound(delay.senders.begin(), delay.senders.end(), std::pair(world_rank, kNever));
+    if ((delay.channels & host::channel_bit(channel)) != 0 && end != delay.senders.begin() &&
+        std::prev(end)->first == world_rank) {
+      return later(drag_ns, std::prev(end)->second);
+    }
+  }
+  return drag_ns;
 }
 
 int64_t Timeline::channel_end_ns(int32_t task, uint8_t channel) const {
-  const Match& match = program.matches[program.tasks[task].match];
   const TaskTimes& times = tasks[task];
   if (times.end_ns == kNever) {
     return kNever;
   }
   const int64_t stagger_ns = noise.stagger_ns(task, channel, times.end_ns - times.transfer_start_ns);
-  return later(times.end_ns - stagger_ns, drag_ns(match, host::channel_bit(channel)));
+  return later(times.end_ns - stagger_ns, extra_ns(task, host::channel_bit(channel)));
 }
 
 int32_t Timeline::stage_end(const Action& action, int32_t first) const {
@@ -67,11 +100,13 @@ int32_t Timeline::stage_end(const Action& action, int32_t first) const {
   return end;
 }
 
-// The scheduling of one program. It keeps a stack of the kernels that can advance, and runs until that is empty.
+// The scheduling of one program. It keeps a stack of the kernels that can advance, and a queue of the transfers that
+// have yet to start on the network.
 class Scheduler::Pass {
  public:
   Pass(Scheduler& scheduler, Timeline& timeline)
       : pace_(&scheduler.pace_),
+        network_(&scheduler.network_),
         timeline_(&timeline),
         program_(&timeline.program),
         kernels_(program_->actions.size()),
@@ -91,11 +126,14 @@ class Scheduler::Pass {
     for (Host& host : hosts_) {
       issue(host);
     }
-    while (!runnable_.empty()) {
-      const int32_t action = runnable_.back();
-      runnable_.pop_back();
-      move(action);
-    }
+    network_->restart(program_->slow_links);
+    do {
+      while (!runnable_.empty()) {
+        const int32_t action = runnable_.back();
+        runnable_.pop_back();
+        move(action);
+      }
+    } while (advance_network());
   }
 
   [[nodiscard]] int64_t host_ns(size_t rank) const { return hosts_[rank].next == kNone ? hosts_[rank].now_ns : kNever; }
@@ -116,11 +154,12 @@ class Scheduler::Pass {
     int64_t now_ns = kNever;  // The end of its last stage, or its start.
     int32_t next_task = 0;
     int32_t n_running = 0;
+    int32_t stage_size = 0;
     // These form a linked list of the kernels that wait for this one.
     int32_t first_waiter = kNone;
     int32_t next_waiter = kNone;
   };
-  // A task's kernel, and the next task in the linked list of those that wait for the same match.
+  // A task's kernel, and the next task in the linked list of those that have arrived for the same match.
   struct Participant {
     int32_t action = kNone;
     int32_t next = kNone;
@@ -178,6 +217,7 @@ class Scheduler::Pass {
     const int64_t extra_gap_ns = is_nccl || action.gpu_ns > 0 ? timeline_->noise.extra_gap_ns(index) : 0;
     const int64_t ready_ns = std::max(times.call_ns + (is_nccl ? pace_->call_ns + pace_->launch_ns : 0),
                                       later(free_ns, (is_nccl ? pace_->gap_ns : 0) + extra_gap_ns));
+    times.ready_ns = ready_ns;
     times.start_ns =
         later(ready_ns, action.gpu_ns == kNever ? kNever : timeline_->noise.compute_ns(index, action.gpu_ns));
     kernels_[index].now_ns = times.start_ns;
@@ -198,33 +238,79 @@ class Scheduler::Pass {
     }
     const int64_t start_ns = kernel.now_ns;
     const int32_t first = std::exchange(kernel.next_task, timeline_->stage_end(action, kernel.next_task));
-    kernel.n_running = kernel.next_task - first;
+    kernel.n_running = kernel.stage_size = kernel.next_task - first;
     for (int32_t task = first; task < kernel.next_task; ++task) {
       participants_[task].action = index;
       arrive(task, start_ns);
     }
   }
 
+  [[nodiscard]] bool is_eager(int32_t task) const { return (program_->tasks[task].flags & Task::kEager) != 0; }
+
   // Notes that a task has started. When the last task of a match arrives, they all begin to transfer.
   void arrive(int32_t index, int64_t now_ns) {
     const Task& task = program_->tasks[index];
+    const Match& match = program_->matches[task.match];
     Rendezvous& rendezvous = rendezvous_[task.match];
     timeline_->tasks[index].start_ns = now_ns;
     rendezvous.last_arrival_ns = std::max(rendezvous.last_arrival_ns, now_ns);
-    if ((task.flags & Task::kEager) != 0) {
-      begin_transfer(index, now_ns);
-    } else {
-      participants_[index].next = std::exchange(rendezvous.first_participant, index);
+    participants_[index].next = std::exchange(rendezvous.first_participant, index);
+    if (is_eager(index)) {
+      end_task(index, now_ns);
     }
-    if (++rendezvous.n_arrived == program_->matches[task.match].n_parties) {
-      for (int32_t participant = rendezvous.first_participant; participant != kNone;
-           participant = participants_[participant].next) {
-        begin_transfer(participant, rendezvous.last_arrival_ns);
+    if (++rendezvous.n_arrived != match.n_parties) {
+      return;
+    }
+    if (match.data_ns > 0 && match.transfer_ns != kNever) {
+      starts_.emplace(rendezvous.last_arrival_ns, task.match);
+    } else {
+      end_match(task.match);
+    }
+  }
+
+  // Goes on to the next start or end of a transfer on the network. Returns false if there is none.
+  bool advance_network() {
+    if (auto ended = network_->advance(starts_.empty() ? kNever : starts_.top().first)) {
+      if (!ended->delays.empty()) {
+        timeline_->link_delays.resize(program_->matches.size());
+        timeline_->link_delays[ended->match] = std::move(ended->delays);
+      }
+      end_match(ended->match);
+      return true;
+    }
+    if (starts_.empty()) {
+      return false;
+    }
+    start_on_network(starts_.top().second);
+    starts_.pop();
+    return true;
+  }
+
+  void start_on_network(int32_t index) {
+    const Match& match = program_->matches[index];
+    double n_ranks = 0;
+    parties_.clear();
+    for (int32_t task = rendezvous_[index].first_participant; task != kNone; task = participants_[task].next) {
+      const int32_t action = participants_[task].action;
+      parties_.push_back({program_->actions[action].member, &program_->tasks[task]});
+      n_ranks += 1.0 / kernels_[action].stage_size;
+    }
+    const int64_t data_ns = timeline_->noise.transfer_ns(index, match.data_ns);
+    const int64_t latency_ns = std::max<int64_t>(match.transfer_ns - match.data_ns, 0);
+    network_->start({index, n_ranks, data_ns, latency_ns, match.limit}, match, parties_);
+  }
+
+  void end_match(int32_t index) {
+    const Rendezvous& rendezvous = rendezvous_[index];
+    for (int32_t task = rendezvous.first_participant; task != kNone; task = participants_[task].next) {
+      if (!is_eager(task)) {
+        end_task(task, rendezvous.last_arrival_ns);
       }
     }
   }
 
-  void begin_transfer(int32_t index, int64_t from_ns) {
+  // Sets the end of a task whose transfer began at `from_ns`, and lets its kernel go on if it was the last.
+  void end_task(int32_t index, int64_t from_ns) {
     const Task& task = program_->tasks[index];
     const Match& match = program_->matches[task.match];
     if (match.transfer_ns == kNever) {
@@ -235,7 +321,7 @@ class Scheduler::Pass {
     const int64_t early_ns = task.early_ns + timeline_->noise.early_ns(index, transfer_ns);
     times.transfer_start_ns = from_ns;
     times.end_ns = (task.flags & Task::kStalls) != 0 ? kNever : from_ns + std::max<int64_t>(transfer_ns - early_ns, 0);
-    const int64_t end_ns = later(times.end_ns, timeline_->drag_ns(match, match.channels));
+    const int64_t end_ns = later(times.end_ns, timeline_->extra_ns(index, match.channels));
     if (end_ns != kNever) {
       Kernel& kernel = kernels_[participants_[index].action];
       kernel.now_ns = std::max(kernel.now_ns, end_ns);
@@ -258,6 +344,7 @@ class Scheduler::Pass {
   }
 
   const Pace* pace_;
+  Network* network_;
   Timeline* timeline_;
   const Program* program_;
   std::vector<Host> hosts_;
@@ -265,10 +352,16 @@ class Scheduler::Pass {
   std::vector<Participant> participants_;
   std::vector<Rendezvous> rendezvous_;
   std::vector<int32_t> runnable_;
+  using Start = std::pair<int64_t, int32_t>;  // A time and a match.
+  std::priority_queue<Start, std::vector<Start>, std::greater<>> starts_;
+  std::vector<Network::Party> parties_;  // Scratch space.
 };
 
-Scheduler::Scheduler(size_t n_ranks, const Pace& pace)
-    : pace_(pace), host_ns_(n_ranks), device_ns_(static_cast<size_t>(pace.run_ahead) + 1, host_ns_) {}
+Scheduler::Scheduler(size_t n_ranks, const Pace& pace, Network network)
+    : pace_(pace),
+      network_(std::move(network)),
+      host_ns_(n_ranks),
+      device_ns_(static_cast<size_t>(pace.run_ahead) + 1, host_ns_) {}
 
 std::unique_ptr<Timeline> Scheduler::schedule(Program program) {
   check(program, host_ns_.size());

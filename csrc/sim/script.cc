@@ -50,17 +50,6 @@ struct StepTimes {
   }
 };
 
-int64_t own_drag_ns(const Program& program, const Match& match, uint8_t channel, int32_t world_rank) {
-  int64_t longest_ns = 0;
-  for (int32_t i = match.first_drag; i < match.first_drag + match.n_drags; ++i) {
-    const Drag& drag = program.drags[i];
-    if (drag.sender == world_rank && (drag.channels & host::channel_bit(channel)) != 0) {
-      longest_ns = std::max(longest_ns, drag.extra_ns);
-    }
-  }
-  return longest_ns;
-}
-
 }  // namespace
 
 Channels counted_channels(const Program& program, int32_t task, bool self_has_channels) {
@@ -148,7 +137,7 @@ void Script::add_transfer(const Stage& stage, int32_t task, int32_t world_rank, 
   const Match& match = timeline.program.matches[timeline.program.tasks[task].match];
   const int64_t end_ns = timeline.channel_end_ns(task, event.channel);
   const int64_t usual_ns = match.transfer_ns == kNever ? 0 : match.transfer_ns;
-  const int64_t drag_ns = own_drag_ns(timeline.program, match, event.channel, world_rank);
+  const int64_t drag_ns = timeline.extra_wire_ns(timeline.program.tasks[task].match, event.channel, world_rank);
   StepTimes step_times{times.start_ns, times.transfer_start_ns,
                        end_ns == kNever ? kNever : (end_ns - times.transfer_start_ns) / event.steps, 0,
                        abi::is_p2p(timeline.program.tasks[task].func)};

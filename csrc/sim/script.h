@@ -13,20 +13,6 @@
 
 namespace ncclprof::sim {
 
-// Describes one rank of one communicator.
-struct MemberSpec {
-  uint64_t comm_id = 0;
-  const char* comm_name = nullptr;
-  void* context = nullptr;
-  // The channels on which collectives leave and enter the node through this rank.
-  host::Channels net_channels = 0;
-  int32_t world_rank = 0;
-  int32_t rank = 0;
-  int32_t send_peer = 0;
-  int32_t recv_peer = 0;
-  bool is_profiled = false;
-};
-
 // One thing that happens at one time.
 struct ScriptEntry {
   enum Kind : uint8_t {

@@ -11,15 +11,51 @@ namespace {
 constexpr size_t kBatchPerRank = 256;
 constexpr size_t kMaxBatch = 2'000'000;
 
+using Interval = std::pair<int64_t, int64_t>;
+
+// Returns how much time at least one of the intervals covers. It sorts them.
+int64_t covered_ns(std::vector<Interval>& intervals) {
+  std::sort(intervals.begin(), intervals.end());
+  int64_t total_ns = 0;
+  int64_t reached_ns = 0;
+  for (const auto& [start_ns, end_ns] : intervals) {
+    total_ns += std::max<int64_t>(end_ns - std::max(start_ns, reached_ns), 0);
+    reached_ns = std::max(reached_ns, end_ns);
+  }
+  return total_ns;
+}
+
+// Returns the time in which a GPU ran an NCCL kernel and no compute, summed over the ranks.
+double exposed_ns(const Timeline& timeline) {
+  double total_ns = 0;
+  std::vector<Interval> compute;
+  std::vector<Interval> any_work;
+  for (const int32_t first : timeline.first_action) {
+    compute.clear();
+    any_work.clear();
+    for (int32_t index = first; index != kNone; index = timeline.actions[index].next) {
+      if (const Timeline::ActionTimes& times = timeline.actions[index]; times.end_ns != kNever) {
+        compute.emplace_back(times.ready_ns, times.start_ns);
+        any_work.emplace_back(times.ready_ns, times.end_ns);
+      }
+    }
+    total_ns += static_cast<double>(covered_ns(any_work) - covered_ns(compute));
+  }
+  return total_ns;
+}
+
 }  // namespace
 
 Simulator::Simulator(const host::Plugin& plugin, const Pace& pace, std::vector<RankClocks> clocks,
-                     const std::vector<MemberSpec>& specs, std::optional<Release> release)
+                     const std::vector<MemberSpec>& specs, Topology topology, std::optional<Release> release)
     : shared_{&plugin, pace, getpid(), release},
-      scheduler_(clocks.size(), pace),
+      scheduler_(clocks.size(), pace, Network(std::move(topology), specs)),
       ranks_(clocks.size()),
       member_is_due_(specs.size()),
       queues_(plugin.stand_in() != nullptr ? clocks.size() : 1) {
+  if (std::none_of(specs.begin(), specs.end(), [](const MemberSpec& spec) { return spec.is_profiled; })) {
+    return;
+  }
   for (const MemberSpec& spec : specs) {
     const RankClocks& of_rank = clocks.at(spec.world_rank);
     members_.emplace_back(spec, of_rank.host, of_rank.gpu, shared_);
@@ -37,16 +73,21 @@ bool Simulator::count(const Timeline& timeline) {
     any = true;
     int64_t& last_ns = ranks_[action.rank].last_ns;
     last_ns = std::max({last_ns, times.call_ns + shared_.pace.call_ns, times.end_ns == kNever ? 0 : times.end_ns});
+    totals_.last_work_ns = std::max(totals_.last_work_ns, times.end_ns == kNever ? 0 : times.end_ns);
     if (action.member != kNone && (action.flags & Action::kCapture) == 0) {
       totals_.n_ops += static_cast<uint64_t>(action.n_tasks);
       totals_.first_call_ns = std::min(totals_.first_call_ns, times.call_ns);
       totals_.last_end_ns = std::max(totals_.last_end_ns, times.end_ns == kNever ? 0 : times.end_ns);
     }
   }
+  totals_.exposed_ns += exposed_ns(timeline);
   return any;
 }
 
 bool Simulator::run(Program program) {
+  if (members_.empty()) {
+    return count(*scheduler_.schedule(std::move(program)));
+  }
   const size_t n_tasks = program.tasks.size();
   const auto playback =
       std::make_shared<Playback>(Playback{scheduler_.schedule(std::move(program)), std::vector<void*>(n_tasks)});

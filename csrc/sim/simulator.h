@@ -33,12 +33,15 @@ class Simulator {
     uint64_t n_channels = 0;
     uint64_t n_overruns = 0;
     int64_t first_call_ns = kNever;
-    int64_t last_end_ns = 0;  // The latest end of any NCCL kernel.
+    int64_t last_end_ns = 0;   // The latest end of any NCCL kernel.
+    int64_t last_work_ns = 0;  // The latest end of any kernel.
+    // The time in which a GPU ran an NCCL kernel and no compute, summed over the ranks.
+    double exposed_ns = 0;
   };
 
   // Each member's context must be open, and is left open. Without a release, the simulated NCCL has no defects.
   Simulator(const host::Plugin& plugin, const Pace& pace, std::vector<RankClocks> clocks,
-            const std::vector<MemberSpec>& specs, std::optional<Release> release);
+            const std::vector<MemberSpec>& specs, Topology topology, std::optional<Release> release);
   ~Simulator() = default;
   Simulator(const Simulator&) = delete;
   Simulator& operator=(const Simulator&) = delete;
@@ -51,10 +54,13 @@ class Simulator {
   [[nodiscard]] bool is_stuck(size_t rank) const { return scheduler_.done_ns(rank) == kNever; }
   [[nodiscard]] bool any_is_stuck() const;
   // Returns whether ncclCommDestroy would wait for ever on this member. Call it after `finish`.
-  [[nodiscard]] bool blocks_destroy(size_t spec) const { return members_.at(spec).blocks_destroy(); }
+  [[nodiscard]] bool blocks_destroy(size_t spec) const {
+    return !members_.empty() && members_.at(spec).blocks_destroy();
+  }
   // Returns the last time at which a rank did anything.
   [[nodiscard]] int64_t last_ns(size_t rank) const { return ranks_[rank].last_ns; }
   [[nodiscard]] const Totals& totals() const { return totals_; }
+  [[nodiscard]] const TransferTimes& transfer_times() const { return scheduler_.network().times(); }
 
  private:
   struct Cursor {
@@ -81,7 +87,7 @@ class Simulator {
   SharedState shared_;
   Scheduler scheduler_;
   std::vector<Rank> ranks_;
-  std::deque<Member> members_;
+  std::deque<Member> members_;  // This is empty if no member is profiled, and nothing is then played.
   std::vector<bool> member_is_due_;
   std::vector<EventQueue> queues_;    // One for each rank, or one for all.
   std::array<int64_t, 2> lead_ns_{};  // How far the leading rank had got after each of the last two programs.

@@ -1,13 +1,17 @@
 """The command `simulate`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import nccl_prof
 from nccl_prof.commands.options import Format, FormatOption, LastOption, RunOption, show
+
+if TYPE_CHECKING:
+    from nccl_sim.engine.simulate import Simulated
 
 
 def simulate(
@@ -15,7 +19,8 @@ def simulate(
         str,
         Argument(
             metavar="WORKLOAD",
-            help="A TOML file; ddp, fsdp, 3d, 1f1b or moe; or a trace to run again.",
+            help="A TOML file; ddp, fsdp, 3d, 1f1b, moe, llama3-8b, llama3-70b, llama3-405b or "
+            "mixtral-8x7b; or a trace to run again.",
         ),
     ],
     output: Annotated[
@@ -26,6 +31,29 @@ def simulate(
             metavar="TRACE",
             help="The new trace; else nccl-prof-ID, for a workload.",
         ),
+    ] = None,
+    no_trace: Annotated[
+        bool, Option("--no-trace", help="Only work out the times. The job may then be larger.")
+    ] = False,
+    setting: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a key of the workload, its model or the machine, as in nic=800Gb/s.",
+        ),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(
+            "--sweep",
+            metavar="KEY=VALUES",
+            help="Run once for each value, as in nodes=2,4,8, and print a table. Writes no trace.",
+        ),
+    ] = None,
+    write_workload: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the workload out as ordinary steps, and do not run it."),
     ] = None,
     live: Annotated[
         bool, Option("--live", help="Really move the data, over MPI's ranks or else threads.")
@@ -86,35 +114,100 @@ def simulate(
 ) -> None:
     """Run a workload or a trace in virtual time, with no GPU; or a workload live."""
     from nccl_base.mpi import is_non_root_rank
-    from nccl_base.plugin_settings import configured_folder
-    from nccl_prof.reporters.simulation import show_simulated
-    from nccl_prof.whatif.simulate import names_a_trace
+    from nccl_prof.reporters.simulation import show_simulated, show_swept
 
-    if output is None and plugin is None and not names_a_trace(workload):
-        output = configured_folder() or Path(f"nccl-prof-{os.getpid()}")
+    if no_trace and output is not None:
+        raise nccl_prof.Error("--no-trace and --output contradict each other. Keep one.")
+    settings = _parse_assignments(setting, "--set", "nic=800Gb/s")
+    overrides: dict[str, Any] = {
+        "machine": machine,
+        "nodes": nodes,
+        "gpus_per_node": gpus_per_node,
+        "steps": steps,
+        "seed": seed,
+    }
+    if write_workload is not None:
+        if sweep or output or live or plugin:
+            raise nccl_prof.Error(
+                "--write-workload runs nothing. Leave out --sweep, --output, --live and --plugin."
+            )
+        _write_workload(workload, write_workload, overrides, fault or [], settings)
+        return
+    options: dict[str, Any] = overrides | {
+        "faults": fault or (),
+        "settings": settings,
+        "plugin": plugin,
+        "abi": abi,
+        "events": events,
+        "nccl": nccl,
+        "live": live,
+        "device": device,
+        "run": run,
+        "last": last,
+        "without_straggler": without_straggler,
+    }
+    if sweep:
+        lists = _parse_assignments(sweep, "--sweep", "nodes=2,4,8")
+        values = {key: [each.strip() for each in text.split(",")] for key, text in lists.items()}
+        swept = nccl_prof.sweep(workload, values, output=output, **options)
+        show(swept, format, lambda terminal: show_swept(terminal, swept))
+        return
     try:
-        result = nccl_prof.simulate(
-            workload,
-            output,
-            machine=machine,
-            nodes=nodes,
-            gpus_per_node=gpus_per_node,
-            steps=steps,
-            seed=seed,
-            faults=fault or (),
-            plugin=plugin,
-            abi=abi,
-            events=events,
-            nccl=nccl,
-            live=live,
-            device=device,
-            run=run,
-            last=last,
-            without_straggler=without_straggler,
-        )
+        if output is None and plugin is None and not no_trace:
+            result = _simulate_to_default_folder(workload, options)
+        else:
+            result = nccl_prof.simulate(workload, output, **options)
     except nccl_prof.Error:
         if is_non_root_rank():
             raise Exit(2) from None  # Rank 0 has the same error, and prints it.
         raise
     if not is_non_root_rank():
         show(result, format, lambda terminal: show_simulated(terminal, result))
+
+
+def _parse_assignments(texts: list[str] | None, option: str, example: str) -> dict[str, str]:
+    values = {}
+    for text in texts or ():
+        key, _, value = (part.strip() for part in text.partition("="))
+        if not key or not value:
+            raise nccl_prof.Error(f"{option} needs a key and a value, as in {option} {example}.")
+        if key in values:
+            raise nccl_prof.Error(f"{option} has {key} twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def _simulate_to_default_folder(workload: str, options: dict[str, Any]) -> "Simulated":
+    """Write a workload's trace to the usual place, unless the job is too large to have one."""
+    from nccl_base.plugin_settings import configured_folder
+    from nccl_prof.whatif.simulate import names_a_trace
+    from nccl_sim.workload.plan import TooLargeToTraceError
+
+    if names_a_trace(workload):
+        return nccl_prof.simulate(workload, **options)
+    folder = configured_folder() or Path(f"nccl-prof-{os.getpid()}")
+    try:
+        return nccl_prof.simulate(workload, folder, **options)
+    except TooLargeToTraceError:
+        if options["live"]:
+            raise
+    result = nccl_prof.simulate(workload, **options)
+    return replace(
+        result, notes=(*result.notes, "The job is too large for a trace, so none was written.")
+    )
+
+
+def _write_workload(
+    workload: str,
+    target: Path,
+    overrides: dict[str, Any],
+    faults: list[str],
+    settings: dict[str, str],
+) -> None:
+    from nccl_prof.whatif.simulate import names_a_trace
+    from nccl_sim.workload.writing import write_workload
+
+    if names_a_trace(workload):
+        raise nccl_prof.Error(f"{workload} is a trace, and only a workload can be written out.")
+    write_workload(workload, target, overrides, faults, settings)
+    print(f"Workload: {target}")

@@ -10,11 +10,22 @@ from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 if TYPE_CHECKING:
     from nccl_prof.whatif.calibrate import CalibrationResult
+    from nccl_prof.whatif.sweep import Swept
+    from nccl_sim.engine.bottleneck import Bottleneck
     from nccl_sim.engine.simulate import Live, Simulated
     from nccl_sim.model.predict import Predicted
 
 _OUTSIDE = {"op": "operation", "nodes": "nodes", "gpus_per_node": "GPUs a node", "bytes": "size"}
+_RESOURCES = {
+    "nvlink": "NVLink",
+    "nic": "the NICs",
+    "uplink": "the switches' uplinks",
+    "channels": "the speed of NCCL's channels",
+    "latency": "latency",
+}
 _MAX_NOTES = 10
+# A resource is named only if it limited at least this share of the transfers' time.
+_MIN_NAMED_SHARE = 0.1
 
 
 def _outside(names: Iterable[str]) -> str:
@@ -28,6 +39,32 @@ def _show_notes(terminal: Terminal, notes: list[str]) -> None:
         terminal.line(
             f"! ... and {len(notes) - _MAX_NOTES:,} more, which --format json lists.", "yellow"
         )
+
+
+def _uncalibrated_notes(uncalibrated: dict[str, list[str]], machine: str | None) -> list[str]:
+    cases = "; ".join(f"{op} ({_outside(what)})" for op, what in uncalibrated.items())
+    return [f"Outside what {machine or 'the machine'} was calibrated on: {cases}."] if cases else []
+
+
+def _show_not_modelled(terminal: Terminal, sentences: Iterable[str]) -> None:
+    for index, sentence in enumerate(sentences):
+        if index == 0:
+            terminal.line("This depends on what is not modelled:")
+        terminal.paragraph(sentence, label="  - ")
+
+
+def _describe_bottleneck(bottleneck: Bottleneck) -> str:
+    largest, *others = sorted(bottleneck.shares.items(), key=lambda item: -item[1])
+    text = f"Transfers were limited by {_RESOURCES[largest[0]]} for {largest[1]:.0%} of their time"
+    for name, share in others:
+        if share >= _MIN_NAMED_SHARE:
+            text += f", by {_RESOURCES[name]} for {share:.0%}"
+    if bottleneck.worst_link is None:
+        return f"{text}."
+    return (
+        f"{text}. They lost {bottleneck.delay_share:.0%} of that time on shared or slow links, "
+        f"such as {bottleneck.worst_link}."
+    )
 
 
 def _show_live(terminal: Terminal, live: Live) -> None:
@@ -90,17 +127,46 @@ def show_simulated(terminal: Terminal, result: Simulated) -> None:
         )
     if result.live:
         _show_live(terminal, result.live)
-    notes = list(result.notes)
-    if result.uncalibrated:
-        cases = "; ".join(f"{op} ({_outside(what)})" for op, what in result.uncalibrated.items())
-        notes.append(f"Outside what {result.machine} was calibrated on: {cases}.")
+    if result.communication_share is not None:
+        limit = f" {_describe_bottleneck(result.bottleneck)}" if result.bottleneck else ""
+        terminal.paragraph(
+            f"GPUs spend {result.communication_share:.0%} of the time in NCCL with no compute "
+            f"beside it.{limit}"
+        )
+    notes = [*result.notes, *_uncalibrated_notes(result.uncalibrated, result.machine)]
     if result.n_overruns:
         notes.append(f"The poller read {counted(result.n_overruns, 'channel')} too late.")
     if result.joined_other_runs:
         notes.append(f"{result.trace} held a run already. Both are kept; commands open the latest.")
     _show_notes(terminal, notes)
+    _show_not_modelled(terminal, result.not_modelled)
     if result.trace:
         terminal.line(f"Trace: {result.trace}")
+
+
+def show_swept(terminal: Terminal, result: Swept) -> None:
+    rows = result.rows
+    where = f" on {result.machine}" if result.machine else ""
+    terminal.paragraph(f"Simulated {counted(len(rows), 'run')}{where}.", "bold")
+
+    def percent(share: float | None, sign: str = "") -> str:
+        # Adding 0 turns a negative zero into a plain one.
+        return MISSING if share is None else f"{round(share, 3) + 0:{sign}.1%}"
+
+    terminal.table(
+        [
+            *(Column(key, [str(row.settings[key]) for row in rows]) for key in rows[0].settings),
+            Column("ranks", [f"{row.n_ranks:,}" for row in rows]),
+            Column("step", [format_ns(row.step_ns) if row.step_ns else "hung" for row in rows]),
+            Column("change", [percent(row.change, "+") for row in rows]),
+            Column("communication", [percent(row.communication_share) for row in rows]),
+            Column("limited by", [row.bottleneck or MISSING for row in rows], left=True),
+        ]
+    )
+    _show_notes(
+        terminal, [*result.notes, *_uncalibrated_notes(result.uncalibrated, result.machine)]
+    )
+    _show_not_modelled(terminal, result.not_modelled)
 
 
 def show_calibrated(terminal: Terminal, result: CalibrationResult) -> None:

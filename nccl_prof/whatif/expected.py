@@ -5,7 +5,6 @@ import os
 
 from nccl_base.operations import Op
 from nccl_prof.analysis.steps.summary import ExpectedTime, Transfer
-from nccl_sim.model.cost import cost
 from nccl_sim.model.machine import load_machine
 
 
@@ -19,9 +18,7 @@ def expected_times(machine: str | os.PathLike[str]) -> ExpectedTime:
         if op == Op.SEND_RECV:  # A message joins two ranks, however large their communicator is.
             n_hosts, n_ranks = min(n_hosts, 2), 2
         per_host = math.ceil(n_ranks / n_hosts)
-        costs = cost(
-            loaded.parameters, loaded.nvls, op, n_hosts, per_host, [transfer.bytes], channels=0
-        )
+        costs = loaded.cost(op, n_hosts, per_host, [transfer.bytes], channels=0)
         return 0 if costs is None else float(costs.duration_ns[0])
 
     return expected_ns

@@ -1,7 +1,7 @@
 """Simulates a workload, or runs a trace's operations again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from nccl_base.trace_folders import is_trace
 from nccl_sim.engine.simulate import PluginLike, Simulated, run_scenario, simulate_workload
 from nccl_sim.model.machine import load_machine
 from nccl_sim.workload.definition import Workload
-from nccl_sim.workload.plan import SHIPPED, FaultLike, WorkloadLike
+from nccl_sim.workload.layers import SHIPPED, WorkloadLike
+from nccl_sim.workload.plan import FaultLike
 
 _Path = str | os.PathLike[str]
 
@@ -37,7 +38,11 @@ def names_a_trace(workload: WorkloadLike) -> bool:
     return not is_shipped and (is_trace(workload) or holds_logs(Path(workload)))
 
 
-def _refuse_for_live_run(machine: _Path | None, nccl: str | None) -> None:
+def _refuse_for_live_run(
+    machine: _Path | None, nccl: str | None, settings: Mapping[str, Any] | None
+) -> None:
+    if settings:
+        raise Error("a live run takes no settings. Write them in the workload.")
     if machine is not None:
         raise Error("a live run takes its times from this machine. Leave out --machine.")
     if nccl is not None:
@@ -63,6 +68,7 @@ def simulate(
     without_straggler: int | str | None = None,
     live: bool = False,
     device: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Simulated:
     """Simulate a workload, or run a trace's operations again.
 
@@ -85,8 +91,10 @@ def simulate(
         }
         shared_options |= overrides
         if not live:
-            return simulate_workload(workload, output, machine=machine, nccl=nccl, **shared_options)
-        _refuse_for_live_run(machine, nccl)
+            return simulate_workload(
+                workload, output, machine=machine, nccl=nccl, settings=settings, **shared_options
+            )
+        _refuse_for_live_run(machine, nccl, settings)
         from nccl_sim.live.job import simulate_live
 
         return simulate_live(workload, output, device=device or "cpu", **shared_options)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nccl_sim.host.python_plugin import Plugin
-    from nccl_sim.workload.definition import Comm, Fault, Step, Workload
+    from nccl_sim.workload.definition import Comm, Fault, Model, Step, Workload
 
-__all__ = ["Comm", "Fault", "Plugin", "Step", "Workload"]
+__all__ = ["Comm", "Fault", "Model", "Plugin", "Step", "Workload"]
 
 if not TYPE_CHECKING:
     # Every command and every run of pytest imports this package, so load each name on first use.

@@ -129,6 +129,25 @@ class Totals:
     n_overruns: int
     first_call_ns: int
     last_end_ns: int
+    last_work_ns: int
+    exposed_ns: float
+
+class TransferTimes:
+    limited_by_link_ns: list[float]
+    delayed_by_link_ns: list[float]
+    limited_as_if_alone_ns: list[float]
+    latency_ns: float
+
+class FlowSolver:
+    def __init__(self, n_links: int, /) -> None: ...
+    def set_capacity(self, link: int, capacity: float, /) -> None: ...
+    def start(
+        self, path: Sequence[tuple[int, float]], n_bytes: float, max_rate: float, /
+    ) -> int: ...
+    def advance(self, until_ns: int, /) -> int: ...
+    def rate(self, flow: int, /) -> float: ...
+    @property
+    def now_ns(self) -> int: ...
 
 _Columns = Mapping[str, Any]
 
@@ -138,22 +157,32 @@ class Simulator:
         plugin: Plugin,
         pace: Pace,
         clocks: Sequence[RankClocks],
-        seats: _Columns,
+        members: _Columns,
         comm_names: Sequence[str | None],
+        links_of_ranks: _Columns,
+        capacities: Sequence[float],
         nccl_version: int,
         /,
     ) -> None: ...
     def run(
-        self, actions: _Columns, tasks: _Columns, matches: _Columns, drags: _Columns, /
+        self,
+        actions: _Columns,
+        tasks: _Columns,
+        matches: _Columns,
+        drags: _Columns,
+        slow_links: Mapping[int, float],
+        /,
     ) -> bool: ...
     def finish(self) -> None: ...
     def is_stuck(self, rank: int, /) -> bool: ...
-    def blocks_destroy(self, seat: int, /) -> bool: ...
+    def blocks_destroy(self, member: int, /) -> bool: ...
     def last_ns(self, rank: int, /) -> int: ...
     @property
     def any_is_stuck(self) -> bool: ...
     @property
     def totals(self) -> Totals: ...
+    @property
+    def transfer_times(self) -> TransferTimes: ...
 
 class LiveCall:
     def __init__(

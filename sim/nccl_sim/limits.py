@@ -4,6 +4,9 @@ MAX_RANKS = 65_536
 MAX_GPUS_PER_NODE = 1024
 # A member is one rank of one communicator. The plugin has room for 2^18 of them in one process.
 MAX_MEMBERS = 262_000
+# A job that runs under no plugin, and so writes no trace, may be larger.
+MAX_RANKS_WITHOUT_TRACE = 262_144
+MAX_MEMBERS_WITHOUT_TRACE = 6 * MAX_RANKS_WITHOUT_TRACE
 MAX_STEPS = 10_000_000
 MAX_BYTES = 1 << 40
 MAX_TIME_NS = 86_400 * 10**9  # One day.
@@ -13,6 +16,7 @@ MAX_CHANNELS = 64
 MAX_STREAMS = 64
 MAX_FAULTS = 100
 MAX_SLOWDOWN_FACTOR = 1000
+MAX_OVERSUBSCRIPTION = 1000
 MAX_SEED = 2**63 - 1  # The largest integer in TOML.
 MAX_JITTER = 100
 MAX_RUN_AHEAD = 100
@@ -25,6 +29,10 @@ MAX_ITEMS_IN_STEP = 100_000
 MAX_CALLS_IN_STEP = 8_000_000
 # This many calls take about an hour to simulate, and make 50 GB of trace.
 MAX_CALLS = 1_000_000_000
+MAX_LAYERS = 10_000
+MAX_STAGES = 512
+# This bounds each of a model's other sizes, such as its vocabulary or its batch.
+MAX_MODEL_DIMENSION = 100_000_000
 
 # In a live run, every rank expands the whole job's step, and threads share one interpreter.
 MAX_LIVE_RANKS = 1024

@@ -12,7 +12,7 @@ import pytest
 
 if TYPE_CHECKING:
     from nccl_sim.engine.simulate import Simulated
-    from nccl_sim.workload.plan import WorkloadLike
+    from nccl_sim.workload.layers import WorkloadLike
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

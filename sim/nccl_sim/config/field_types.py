@@ -13,6 +13,6 @@ Flag = Annotated[bool, ParsedBy(flag)]
 Time = Annotated[str, ParsedBy(check_time)]  # Such as "5ms".
 Size = Annotated[str | int, ParsedBy(parse_size)]  # Such as "25MiB".
 OpName = Annotated[str, ParsedBy(choice(Op, "an operation"))]
-NodeCount = Annotated[int, ParsedBy(whole(1, limits.MAX_RANKS))]
+NodeCount = Annotated[int, ParsedBy(whole(1, limits.MAX_RANKS_WITHOUT_TRACE))]
 GpusPerNode = Annotated[int, ParsedBy(whole(1, limits.MAX_GPUS_PER_NODE))]
 ChannelCount = Annotated[int, ParsedBy(whole(1, limits.MAX_CHANNELS))]

@@ -1,12 +1,50 @@
-"""Parses sizes, times and lists of ranks, and checks them against the simulator's limits."""
+"""Parses sizes, times, speeds and lists of ranks, and checks them against the limits."""
 
 import numbers
+import re
 from typing import Any
 
 from nccl_base.errors import Error
 from nccl_base.units import format_bytes, parse_bytes, parse_ns, parse_ranks
 from nccl_sim import limits
 from nccl_sim.config.values import shown
+
+_NUMBER = r"\s*(?P<amount>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*"
+# The case of the B matters: GB/s counts bytes, and Gb/s counts bits.
+_BANDWIDTH = re.compile(_NUMBER + r"(?P<prefix>[kKmMgGtT])(?P<unit>B|b|bit)(?:/s|ps)\s*")
+_FLOP_RATE = re.compile(_NUMBER + r"(?P<prefix>[GTP])FLOP(?:/?S)?\s*", re.IGNORECASE)
+_PREFIXES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
+_FLOP_RATE_RANGE = (1e9, 1e18)
+
+
+def _has_unit(value: Any) -> bool:
+    return isinstance(value, str) and value.strip()[-1:].isalpha()
+
+
+def parse_gb_per_s(value: Any) -> Any:
+    """Turn a speed such as "800Gb/s" into GB/s. A value with no unit is returned as it is."""
+    if not _has_unit(value):
+        return value
+    match = _BANDWIDTH.fullmatch(value)
+    if match is None:
+        raise Error(f"{shown(value)} is not a speed. Write 100GB/s for bytes, or 800Gb/s for bits.")
+    per_second = float(match["amount"]) * _PREFIXES[match["prefix"].lower()]
+    return per_second / (1e9 if match["unit"] == "B" else 8e9)
+
+
+def parse_us(value: Any) -> Any:
+    """Turn a time such as "2ms" into microseconds. A value with no unit is returned as it is."""
+    return parse_ns(value) / 1000 if _has_unit(value) else value
+
+
+def parse_flop_rate(value: Any) -> float:
+    """Parse a GPU's speed, such as "400TFLOP/s" or 4e14, into FLOP/s."""
+    match = _FLOP_RATE.fullmatch(str(value)) or re.fullmatch(_NUMBER, str(value))
+    prefix = (match.groupdict().get("prefix") or "").lower() if match else ""
+    rate = float(match["amount"]) * _PREFIXES.get(prefix, 1) if match else 0
+    if not _FLOP_RATE_RANGE[0] <= rate <= _FLOP_RATE_RANGE[1]:
+        raise Error(f'{shown(value)} is not the speed of a GPU. Write it as "400TFLOP/s".')
+    return rate
 
 
 def parse_size(value: Any) -> int:

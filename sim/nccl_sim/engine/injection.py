@@ -203,6 +203,15 @@ class _Injector:
             raise fault.place.error(f"over the network, its rank sends only to {peers}.", "peer")
         self._add_drags(fault, match[chosen], channels[chosen], layout.world_rank[member[chosen]])
 
+    def slow_down_links(self, fault: PlannedFault) -> None:
+        """Lower the capacity of a NIC or a switch, for all the transfers that cross it."""
+        if not self._healthy.matches["nic_bytes"].any():
+            raise fault.place.error("it changes nothing: no operation goes from node to node.")
+        factors = dict(self._faulty.slow_links)
+        for link in fault.links:
+            factors[link] = factors.get(link, 1) * fault.factor
+        self._faulty = replace(self._faulty, slow_links=factors)
+
     def _add_mismatch(self, fault: PlannedFault) -> None:
         """Make each rank's first collective differ from its peers', so that it never ends."""
         tasks, first_task = self._healthy.tasks, self._healthy.actions["first_task"]
@@ -286,6 +295,8 @@ def inject(setup: JobSetup, healthy: Program, faults: Sequence[PlannedFault]) ->
         FaultKind.STRAGGLER: injector.add_straggler,
         FaultKind.SLOW_CHANNEL: injector.add_slow_channel,
         FaultKind.SLOW_LINK: injector.add_slow_link,
+        FaultKind.SLOW_NIC: injector.slow_down_links,
+        FaultKind.SLOW_SWITCH: injector.slow_down_links,
         FaultKind.HANG: injector.add_hang,
         FaultKind.DATA_QUALITY: injector.add_data_quality_fault,
     }

@@ -9,6 +9,7 @@ import numpy as np
 
 from nccl_base.errors import Error
 from nccl_sim import _host, limits
+from nccl_sim.engine.bottleneck import Bottleneck, find_bottleneck
 from nccl_sim.engine.groups import cumcount
 from nccl_sim.engine.scenario import Scenario
 
@@ -51,6 +52,9 @@ class JobResult:
     duration_ns: int  # From the first call to the last end.
     hung_ranks: list[int]
     hung_in_destroy: list[int]  # Those of the hung ranks that finished all their operations.
+    step_ns: int | None  # The mean time of a step, with its last compute. None if the job hung.
+    communication_share: float | None
+    bottleneck: Bottleneck | None
 
 
 def _random_clocks(scenario: Scenario, unix_ns: int) -> tuple[list[_host.RankClocks], list[int]]:
@@ -129,12 +133,15 @@ class _Job:
         if all(context is None for context in self._contexts):
             raise Error("the plugin's init failed for every rank, so NCCL would send it nothing.")
 
-    def open(self) -> _host.Simulator:
+    def open(self, calls_plugin: bool) -> _host.Simulator:
         """Create the communicators, and return the scheduler that runs the steps."""
         layout = self._scenario.layout
         random = np.random.default_rng(int(self._identity.run_id, 16))
         comm_ids = random.integers(1, 2**63, len(layout.n_ranks))
-        self._init_members(comm_ids.tolist())
+        if calls_plugin:
+            self._init_members(comm_ids.tolist())
+        else:
+            self._contexts = [None] * len(layout.comm)
         contexts = np.array([context or 0 for context in self._contexts], np.uint64)
         members = {
             "comm_id": comm_ids[layout.comm],
@@ -148,7 +155,18 @@ class _Job:
         }
         names = [layout.comm_name[comm] for comm in layout.comm.tolist()]
         pace = _host.Pace(**asdict(self._scenario.pace))
-        return _host.Simulator(self._plugin, pace, self._clocks, members, names, self._nccl_version)
+        links = self._scenario.links
+        of_ranks = {"nvlink": links.nvlink, "nic": links.nic, "uplink": links.uplink}
+        return _host.Simulator(
+            self._plugin,
+            pace,
+            self._clocks,
+            members,
+            names,
+            of_ranks,
+            links.gb_per_s.tolist(),
+            self._nccl_version,
+        )
 
     def close(self, simulator: _host.Simulator, stuck: set[int]) -> list[int]:
         """Let each rank that is not stuck destroy its communicators and exit.
@@ -173,15 +191,24 @@ class _Job:
         return sorted(hung - stuck)
 
 
-def run_job(scenario: Scenario, plugin: _host.Plugin, identity: RunIdentity) -> JobResult:
-    """Run every step of a scenario, or as many as run before the job hangs."""
+def run_job(
+    scenario: Scenario, plugin: _host.Plugin, identity: RunIdentity, calls_plugin: bool = True
+) -> JobResult:
+    """Run every step of a scenario, or as many as run before the job hangs.
+
+    Without `calls_plugin`, this only works out the times.
+    """
     job = _Job(scenario, plugin, identity)
     simulator = None
     n_steps = 0
     for program in scenario.programs:
-        simulator = simulator or job.open()
+        simulator = simulator or job.open(calls_plugin)
         if not simulator.run(
-            program.actions, program.tasks, program.scheduled_matches, program.drags
+            program.actions,
+            program.tasks,
+            program.scheduled_matches,
+            program.drags,
+            program.slow_links,
         ):
             break
         if simulator.totals.last_end_ns > limits.MAX_RUN_NS:
@@ -195,13 +222,20 @@ def run_job(scenario: Scenario, plugin: _host.Plugin, identity: RunIdentity) -> 
     stuck = [rank for rank in range(len(scenario.layout.node)) if simulator.is_stuck(rank)]
     in_destroy = job.close(simulator, set(stuck))
     totals = simulator.totals
+    n_simulated = scenario.n_simulated_ranks or len(scenario.layout.node)
+    has_ended = not stuck and totals.last_work_ns > 0
     return JobResult(
         abi=plugin.version,
         n_steps=n_steps,
-        n_ops=totals.n_ops,
+        n_ops=totals.n_ops * len(scenario.layout.node) // n_simulated,
         n_channels=totals.n_channels,
         n_overruns=totals.n_overruns,
         duration_ns=max(totals.last_end_ns - totals.first_call_ns, 0),
         hung_ranks=sorted(stuck + in_destroy),
         hung_in_destroy=in_destroy,
+        step_ns=totals.last_work_ns // n_steps if has_ended else None,
+        communication_share=(
+            totals.exposed_ns / n_simulated / totals.last_work_ns if has_ended else None
+        ),
+        bottleneck=find_bottleneck(simulator.transfer_times, scenario.links),
     )

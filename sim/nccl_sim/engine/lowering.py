@@ -116,6 +116,8 @@ def _lower_collective(setup: JobSetup, call: Call, members: Array) -> tuple[Colu
             "SIMPLE, a machine with nvls, and three GPUs in a node.",
             "algo",
         )
+    # Where only some replicas are simulated, a collective waits only for their ranks.
+    matches["n_parties"] = np.bincount(match)
     flags = TaskFlag.SYMMETRIC if call.is_symmetric else 0
     return _make_tasks(call, members, func_index(call.op), call.peer or 0, match, flags), matches
 
@@ -206,6 +208,7 @@ class _ProgramBuilder:
         self._last_on_stream: dict[int, Array] = {}
         self._last_of_member = np.full(len(setup.layout.comm), NONE)
         self._kernel_of = cache(lambda item: _lower_kernel(setup, item.calls))
+        self._ranks = cache(self._ranks_that_run)
         # Each task that is captured in a graph gets a slot: its value in the `graph` column.
         # A replay goes through its graph's slots in the same order.
         self._first_slot_of_graph: dict[tuple[Item, ...], int] = {}
@@ -231,7 +234,7 @@ class _ProgramBuilder:
         last[ranks] = added
         return added
 
-    def _ranks(self, item: Item) -> Array:
+    def _ranks_that_run(self, item: Item) -> Array:
         return np.arange(self._n_ranks) if item.ranks is None else np.array(item.ranks, np.int64)
 
     def add(self, item: Item, graph_flag: ActionFlag = _OUTSIDE_GRAPH) -> None:

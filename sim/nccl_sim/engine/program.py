@@ -61,6 +61,7 @@ TASK_DEFAULTS = {
 }
 MATCH_DEFAULTS = {
     **dict.fromkeys(["n_parties", "transfer_ns", "net_bytes", "channels", "algo", "proto"], 0),
+    **dict.fromkeys(["data_ns", "nvlink_bytes", "nic_bytes", "limit"], 0),
     # The scheduler does not read this. For a send of an all-to-all, it is the `channels` that the
     # workload asked for, or 0 if it left that to the model. A fault needs it to resize the send.
     "alltoall_channels": NONE,
@@ -96,6 +97,8 @@ class Program:
     drags: Columns = field(default_factory=dict)
     # Each drag's PlannedFault. A live run needs it, because it cannot use the modelled delays.
     drag_faults: Array | None = None
+    # For each link that a fault slows: how many times less than its capacity it carries.
+    slow_links: dict[int, float] = field(default_factory=dict)
 
     @property
     def scheduled_matches(self) -> Columns:

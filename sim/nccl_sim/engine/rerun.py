@@ -31,7 +31,7 @@ from nccl_sim.engine.scenario import Pace, Scenario, uncalibrated
 from nccl_sim.engine.stages import sender_and_receiver
 from nccl_sim.model.cost import Array
 from nccl_sim.model.layout import Layout
-from nccl_sim.model.machine import Machine
+from nccl_sim.model.machine import Machine, links_of
 
 _ROOTED_FUNCS = [func_index(op) for op in Op if op.is_rooted]
 # An action's stream is one byte.
@@ -254,6 +254,7 @@ def rerun(
         outside_range = uncalibrated(machine, cases)
     return Scenario(
         layout=recording.layout,
+        links=links_of(machine, recording.layout.node),
         # The recorded gaps already include these costs.
         pace=Pace(call_ns=0, launch_ns=0, gap_ns=0, jitter=0),
         programs=[_make_program(recording, machine)],

@@ -30,7 +30,9 @@ def scale_work(setup: JobSetup, program: Program, fault: PlannedFault) -> Progra
         if len(task) == 0:
             raise fault.place.error("it changes nothing: no operation runs on its comm.")
         match = np.unique(program.tasks["match"][task])
-        multiply_time(program.matches, "transfer_ns", match, fault.factor)
+        # It is as if every link were slower, so a transfer takes the same share of each for longer.
+        for column in ("transfer_ns", "data_ns", "nvlink_bytes", "nic_bytes"):
+            multiply_time(program.matches, column, match, fault.factor)
     else:
         multiply_time(program.actions, "gpu_ns", compute_of_fault(program, fault), fault.factor)
     return program

@@ -6,21 +6,21 @@ from functools import lru_cache
 
 import numpy as np
 
-from nccl_base.operations import Op
 from nccl_sim import limits
-from nccl_sim.engine import injection
+from nccl_sim.engine import injection, not_modelled
 from nccl_sim.engine.imbalance import Imbalance
 from nccl_sim.engine.lowering import JobSetup, lower, make_setup
+from nccl_sim.engine.not_modelled import Case
 from nccl_sim.engine.program import NEVER, NONE, Program
 from nccl_sim.engine.releases import Release
 from nccl_sim.model.layout import Layout
+from nccl_sim.model.links import Links
 from nccl_sim.model.machine import Machine
 from nccl_sim.workload.definition import FaultKind, NoiseKind
 from nccl_sim.workload.faults import Cause, PlannedFault
 from nccl_sim.workload.plan import Plan
 from nccl_sim.workload.steps import Item, ItemKind, walk_items
 
-_Case = tuple[Op, int, int, int]  # An operation, its nodes, its GPUs per node, and its bytes.
 _MakeProgram = Callable[[tuple[PlannedFault, ...], bool], Program]
 
 
@@ -45,6 +45,7 @@ class Scenario:
     """The ranks of a job, their clocks, and the program of each step."""
 
     layout: Layout
+    links: Links
     pace: Pace
     programs: Iterable[Program]
     clock_drift_ppm: float = 0
@@ -54,6 +55,8 @@ class Scenario:
     uncalibrated: dict[str, list[str]] = field(default_factory=dict)  # See Machine.outside.
     has_overrun_fault: bool = False
     release: Release | None = None  # The NCCL whose defects are simulated.
+    n_simulated_ranks: int | None = None  # If only some ranks run, and stand in for the others.
+    not_modelled: tuple[str, ...] = ()
 
 
 class StepPrograms:
@@ -146,7 +149,7 @@ def _finite_ns(times_ns: np.ndarray) -> np.ndarray:
     return np.where(times_ns == NEVER, 0, times_ns).astype(float)
 
 
-def uncalibrated(machine: Machine, cases: Iterable[_Case]) -> dict[str, list[str]]:
+def uncalibrated(machine: Machine, cases: Iterable[Case]) -> dict[str, list[str]]:
     """List, for each operation, what lies outside the range that the machine was calibrated on."""
     found: dict[str, list[str]] = {}
     for op, nodes, gpus_per_node, n_bytes in dict.fromkeys(cases):
@@ -156,7 +159,7 @@ def uncalibrated(machine: Machine, cases: Iterable[_Case]) -> dict[str, list[str
     return found
 
 
-def _cases(setup: JobSetup, items: Iterable[Item]) -> Iterator[_Case]:
+def _cases(setup: JobSetup, items: Iterable[Item]) -> Iterator[Case]:
     layout = setup.layout
     for call in (call for item in walk_items(items) for call in item.calls if call.comm.size > 1):
         comm = layout.comm[setup.first_member[call.comm]]
@@ -171,8 +174,10 @@ def scenario_of(plan: Plan) -> Scenario:
     if len(ranks_with(Cause.MISSING_RANKS)) == plan.n_ranks:
         raise plan.place.error("with every rank missing there would be no trace. Spare one.")
     programs = StepPrograms(plan)
+    cases = list(dict.fromkeys(_cases(programs.setup, plan.items)))
     return Scenario(
         layout=programs.setup.layout,
+        links=plan.links,
         pace=Pace(
             jitter=plan.jitter,
             seed=plan.seed,
@@ -184,6 +189,11 @@ def scenario_of(plan: Plan) -> Scenario:
         clock_skew_ns=plan.clock_skew_ns,
         unprofiled=ranks_with(Cause.MISSING_RANKS),
         dying_ranks=ranks_with(Cause.DEAD),
-        uncalibrated=uncalibrated(plan.machine, _cases(programs.setup, plan.items)),
+        uncalibrated=uncalibrated(plan.machine, cases),
+        n_simulated_ranks=plan.n_simulated_ranks,
+        not_modelled=(
+            *not_modelled.of_workload(plan),
+            *not_modelled.of_machine(plan.machine, plan.nodes, cases),
+        ),
         has_overrun_fault=bool(ranks_with(Cause.OVERRUN)),
     )

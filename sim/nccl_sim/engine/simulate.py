@@ -5,15 +5,18 @@ real data on real devices.
 """
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
 from nccl_base.trace_folders import holds_a_run, staged
 from nccl_sim import config
+from nccl_sim.engine import not_modelled
+from nccl_sim.engine.bottleneck import Bottleneck
 from nccl_sim.engine.job import JobResult, RunIdentity, run_job
 from nccl_sim.engine.releases import parse_release
 from nccl_sim.engine.scenario import Scenario, scenario_of
@@ -24,7 +27,8 @@ from nccl_sim.host.child import (
     nvidia_plugin_settings,
 )
 from nccl_sim.host.python_plugin import NEWEST_ABI, Dispatcher, Plugin, event_mask, listener_plugin
-from nccl_sim.workload.plan import FaultLike, WorkloadLike, make_plan
+from nccl_sim.workload.layers import WorkloadLike
+from nccl_sim.workload.plan import FaultLike, make_plan
 
 PluginLike = Plugin | str | os.PathLike[str]
 
@@ -77,6 +81,11 @@ class Simulated:
     # These two are set when the run imitates a release of NCCL.
     nccl: str | None = None
     hung_in_destroy: list[int] = field(default_factory=list)  # These are in `hung_ranks` too.
+    # These three are None for a live run. The first two are also None for a job that hung.
+    step_ns: int | None = None
+    communication_share: float | None = None  # When a GPU runs NCCL's kernels and no compute.
+    bottleneck: Bottleneck | None = None
+    not_modelled: tuple[str, ...] = ()  # The simplifications that this run depends on.
 
 
 def _run_library(scenario: Scenario, library: Path, abi: int, identity: RunIdentity) -> JobResult:
@@ -141,7 +150,7 @@ def run_scenario(
     if isinstance(plugin, Plugin) or (plugin is None and folder is None):
         mask = event_mask(plugin.events) if plugin else 0
         with listener_plugin(Dispatcher(plugin or Plugin()), version, mask) as loaded:
-            result = run_job(scenario, loaded, identity)
+            result = run_job(scenario, loaded, identity, calls_plugin=plugin is not None)
     elif isinstance(plugin, str | os.PathLike | None):
         library = Path(plugin).absolute() if plugin else plugin_path()
         with staged(folder) as staging_folder:
@@ -167,10 +176,11 @@ def run_scenario(
         trace=trace,
         machine=machine,
         n_ranks=len(scenario.layout.node),
-        **asdict(result),
+        **vars(result),
         uncalibrated=scenario.uncalibrated,
         joined_other_runs=has_other_runs and trace is not None,
         notes=tuple(notes),
+        not_modelled=(*scenario.not_modelled, *not_modelled.of_sharing(result.bottleneck)),
         nccl=None if release is None else str(release),
     )
 
@@ -185,6 +195,7 @@ def simulate_workload(
     steps: int | None = None,
     seed: int | None = None,
     faults: Sequence[FaultLike] = (),
+    settings: Mapping[str, Any] | None = None,
     plugin: PluginLike | None = None,
     abi: int | None = None,
     events: str | Sequence[str] | None = None,
@@ -198,5 +209,6 @@ def simulate_workload(
         "steps": steps,
         "seed": seed,
     }
-    plan = make_plan(workload, overrides, faults)
+    is_profiled = output is not None or plugin is not None
+    plan = make_plan(workload, overrides, faults, settings=settings, is_profiled=is_profiled)
     return run_scenario(scenario_of(plan), plan.machine.name, output, plugin, abi, events, nccl)

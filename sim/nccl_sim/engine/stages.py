@@ -13,7 +13,7 @@ from nccl_sim.model.cost import P2P_BATCH, P2P_CHANNELS, Array
 from nccl_sim.model.layout import Layout
 
 # With enough peers to need a second stage, each peer has at most two channels.
-_ROUNDS_PER_STAGE = P2P_BATCH * P2P_CHANNELS // 2
+ROUNDS_PER_STAGE = P2P_BATCH * P2P_CHANNELS // 2
 
 
 def p2p_round(layout: Layout, sender: Array, receiver: Array) -> Array:
@@ -24,7 +24,7 @@ def p2p_round(layout: Layout, sender: Array, receiver: Array) -> Array:
 
 def p2p_stage(rounds: Array) -> Array:
     """Return the stage that each round belongs to, counting from 0."""
-    return rounds // _ROUNDS_PER_STAGE
+    return rounds // ROUNDS_PER_STAGE
 
 
 def sender_and_receiver(

@@ -10,8 +10,8 @@ import numpy as np
 from nccl_base.operations import Algo, Op, Proto
 from nccl_sim import _host
 from nccl_sim.engine.program import MAX_DURATION_NS, Columns
-from nccl_sim.engine.stages import p2p_round, p2p_stage
-from nccl_sim.model.cost import P2P_CHANNELS, Array, Cost, cost, ring_traffic
+from nccl_sim.engine.stages import ROUNDS_PER_STAGE, p2p_round, p2p_stage
+from nccl_sim.model.cost import P2P_CHANNELS, Array, Cost, ring_traffic
 from nccl_sim.model.layout import Layout, first_channels
 from nccl_sim.model.machine import Machine
 
@@ -23,12 +23,25 @@ def _cost(
     machine: Machine, layout: Layout, op: Op, comm: Array, *rest: Any, **options: Any
 ) -> Cost | None:
     nodes, gpus_per_node = layout.n_nodes[comm], layout.gpus_per_node[comm]
-    return cost(machine.parameters, machine.nvls, op, nodes, gpus_per_node, *rest, **options)
+    return machine.cost(op, nodes, gpus_per_node, *rest, **options)
 
 
 def _whole_ns(duration_ns: Array) -> Array:
     whole: Array = np.rint(np.minimum(duration_ns, MAX_DURATION_NS)).astype(np.int64)
     return whole
+
+
+def _link_columns(data_ns: Array, nvlink_bytes: Array, nic_bytes: Array, limit: Array) -> Columns:
+    """Return the columns that say what a match asks of its links.
+
+    The time is rounded up and the bytes down, so that a match that is alone never overloads a link.
+    """
+    return {
+        "data_ns": _whole_ns(np.ceil(data_ns)),
+        "nvlink_bytes": np.minimum(nvlink_bytes, MAX_DURATION_NS).astype(np.int64),
+        "nic_bytes": np.minimum(nic_bytes, MAX_DURATION_NS).astype(np.int64),
+        "limit": limit,
+    }
 
 
 def collective_net_bytes(
@@ -65,6 +78,7 @@ def collective_matches(
         "channels": first_channels(result.channels),
         "algo": algos[result.way],
         "proto": protos[result.way],
+        **_link_columns(result.data_ns, result.nvlink_bytes, result.nic_bytes, result.limit),
     }
 
 
@@ -106,8 +120,24 @@ def send_matches(
     assert single is not None
     assert alltoall is not None
     n_channels = np.where(is_alltoall, alltoall.channels, single.channels)[case]
-    stage_ns = alltoall.duration_ns / (p2p_stage(n_ranks - 1) + 1)
-    duration_ns = np.where(is_alltoall, stage_ns, single.duration_ns)[case]
+    n_stages = p2p_stage(n_ranks - 1) + 1
+    duration_ns = np.where(is_alltoall, alltoall.duration_ns / n_stages, single.duration_ns)[case]
+
+    # The sends of an all-to-all's stage that take the same link each ask for an equal part of it.
+    is_remote, n_local = crosses[example], layout.gpus_per_node[comm]
+    n_sharing = np.clip(np.where(is_remote, n_ranks - n_local, n_local - 1), 1, ROUNDS_PER_STAGE)
+
+    def of_one_send(alone: Array, of_alltoall: Array) -> Array:
+        return np.where(is_alltoall, of_alltoall / n_stages / n_sharing, alone)
+
+    links = _link_columns(
+        data_ns=np.where(is_alltoall, alltoall.data_ns / n_stages, single.data_ns),
+        nvlink_bytes=of_one_send(single.nvlink_bytes, alltoall.nvlink_bytes) * ~is_remote,
+        nic_bytes=of_one_send(single.nic_bytes, alltoall.nic_bytes) * is_remote,
+        limit=np.where(is_alltoall, alltoall.limit, single.limit),
+    )
+    links = {name: column[case] for name, column in links.items()}
+    links["nvlink_bytes"][sender == receiver] = 0
 
     # Each round takes the next free channels, and starts again from channel 0 when they run out.
     rounds = p2p_round(layout, sender, receiver)
@@ -117,6 +147,7 @@ def send_matches(
         "transfer_ns": _whole_ns(duration_ns),
         "net_bytes": send_net_bytes(crosses, size, n_channels),
         "channels": first_channels(n_channels) << first_channel,
+        **links,
     }
 
 

@@ -11,7 +11,8 @@ from nccl_base.units import format_bytes, named_ranks
 from nccl_sim import limits
 from nccl_sim.workload.definition import FaultKind
 from nccl_sim.workload.faults import Cause, PlannedFault
-from nccl_sim.workload.plan import FaultLike, Plan, WorkloadLike, make_plan, stated_shape
+from nccl_sim.workload.layers import WorkloadLike
+from nccl_sim.workload.plan import FaultLike, Plan, make_plan, stated_shape
 from nccl_sim.workload.steps import Call, Item, walk_items
 
 # With no launcher, a job gets this many threads, or the second number if its communicators need it.
@@ -24,6 +25,8 @@ _ONLY_RINGS_NOTE = (
 )
 _WHY_NOT_LIVE: dict[FaultKind | Cause | None, str] = {
     FaultKind.DATA_QUALITY: "data_quality only imitates NCCL's and the plugin's own troubles",
+    FaultKind.SLOW_NIC: "a live run has no simulated links; slow_link slows what a rank sends",
+    FaultKind.SLOW_SWITCH: "a live run has no simulated links",
     Cause.DEAD: "a launcher ends the whole job when a process dies",
     Cause.NETWORK: "real transfers can be slowed only by slow_channel or slow_link",
 }

@@ -32,7 +32,8 @@ from nccl_sim.live.plugin_session import PluginSession, plugin_session
 from nccl_sim.live.thread_transport import run_on_threads
 from nccl_sim.live.transport import Transport
 from nccl_sim.live.worker import RankResult, Worker
-from nccl_sim.workload.plan import FaultLike, WorkloadLike
+from nccl_sim.workload.layers import WorkloadLike
+from nccl_sim.workload.plan import FaultLike
 
 
 @dataclass(frozen=True)

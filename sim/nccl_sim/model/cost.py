@@ -10,6 +10,7 @@ GB/s give nanoseconds.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,14 @@ class Parameters:
     pipeline_fill: float = 0.5
 
 
+class Limit(IntEnum):
+    """This says what keeps a transfer that is alone from going faster."""
+
+    NVLINK = 0
+    NIC = 1
+    CHANNELS = 2
+
+
 @dataclass(frozen=True)
 class Cost:
     """This is the model's answer. Each array has one value for each case."""
@@ -73,6 +82,11 @@ class Cost:
     channels: Array
     way: Array  # The fastest way, as an index into `ways`.
     ways: list[tuple[Algo, Proto]]
+    data_ns: Array  # The part of the duration in which data flows. The rest is latency.
+    limit: Array  # The Limit that sets `data_ns`.
+    # How much of a rank's NVLink and of its NIC it takes, with the protocol's flags and losses.
+    nvlink_bytes: Array
+    nic_bytes: Array
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,7 @@ class _Cases:
     gpus_per_node: Array
     bytes: Array
     forced_channels: Array  # 0 where NCCL chooses.
+    nics_per_node: int | None  # None if each GPU has a NIC of its own.
 
     @property
     def n_ranks(self) -> Array:
@@ -94,6 +109,11 @@ class _Cases:
     def max_channels(self) -> Array:
         across = np.minimum(_MAX_CHANNELS_ACROSS_NODES, _CHANNELS_PER_NIC * self.gpus_per_node)
         return np.where(self.nodes > 1, across, _MAX_CHANNELS_IN_NODE)
+
+    def count_nics(self, n_senders: ArrayLike) -> Array:
+        """Count the NICs of a node that this many channels, or this many ranks, can reach."""
+        n_nics: Array = np.minimum(self.gpus_per_node, n_senders)
+        return n_nics if self.nics_per_node is None else np.minimum(n_nics, self.nics_per_node)
 
     def choose_channels(self, min_bytes_each: ArrayLike, max_channels: ArrayLike) -> Array:
         chosen = np.maximum(np.minimum(self.bytes // min_bytes_each, max_channels), 1)
@@ -108,7 +128,12 @@ class _Way:
     proto: Proto
     channels: Array
     latency_us: Array
-    transfer_ns: Array  # Infinite where this way cannot be used.
+    # The time that the bytes take on a rank's NVLink, on each NIC that they use, and on the
+    # channels. The last is infinite where this way cannot be used.
+    nvlink_ns: Array
+    nic_ns: Array
+    channels_ns: Array
+    ranks_per_nic: Array | float = 1  # How many of the operation's ranks send through one NIC.
 
 
 def cost(
@@ -122,6 +147,7 @@ def cost(
     *,
     crosses_nodes: ArrayLike | None = None,
     only: tuple[Algo | None, Proto | None] = (None, None),
+    nics_per_node: int | None = None,
 ) -> Cost | None:
     """Find the fastest way to run an operation in each case, and its time.
 
@@ -131,7 +157,8 @@ def cost(
     result is None if that leaves no way to run some case.
     """
     columns = np.broadcast_arrays(*np.atleast_1d(nodes, gpus_per_node, size, channels))
-    cases = _Cases(op, *(column.astype(float) for column in columns))
+    nodes, gpus_per_node, size, channels = (column.astype(float) for column in columns)
+    cases = _Cases(op, nodes, gpus_per_node, size, channels, nics_per_node)
     crosses = cases.nodes > 1 if crosses_nodes is None else np.asarray(crosses_nodes, bool)
     only_algo, only_proto = only
     ways = [
@@ -142,10 +169,19 @@ def cost(
     if not ways:
         return None
 
-    # These arrays have a row for each way, and a column for each case.
-    latency_us = np.array([np.broadcast_to(way.latency_us, cases.bytes.shape) for way in ways])
-    latency_ns = _NS_PER_US * latency_us
-    transfer_ns = np.array([way.transfer_ns for way in ways])
+    def by_way(values: list[Any]) -> Array:
+        """Make an array with a row for each way, and a column for each case."""
+        table = np.empty((len(ways), len(cases.bytes)))
+        for row, value in zip(table, values, strict=True):
+            row[:] = value
+        return table
+
+    latency_ns = _NS_PER_US * by_way([way.latency_us for way in ways])
+    nvlink_ns = by_way([way.nvlink_ns for way in ways])
+    nic_ns = by_way([way.nic_ns for way in ways])
+    channels_ns = by_way([way.channels_ns for way in ways])
+    ns_by_limit = np.array([nvlink_ns, nic_ns, channels_ns])  # In the order of Limit.
+    transfer_ns = ns_by_limit.max(axis=0)
     n_channels = np.array([way.channels for way in ways])
     # A pipeline cut into its best number of chunks takes (√latency + √time)², if nothing overlaps.
     with np.errstate(invalid="ignore"):
@@ -154,15 +190,20 @@ def cost(
     total_ns += _NS_PER_US * parameters.channel_us * n_channels
 
     fastest = total_ns.argmin(axis=0)
-    each_case = np.arange(len(cases.bytes))
-    duration_ns = total_ns[fastest, each_case] + _NS_PER_US * parameters.launch_us
+    chosen = fastest, np.arange(len(cases.bytes))
+    duration_ns = total_ns[chosen] + _NS_PER_US * parameters.launch_us
     if not np.isfinite(duration_ns).all():
         return None
     return Cost(
         duration_ns=duration_ns,
-        channels=n_channels[fastest, each_case].astype(np.int64),
+        channels=n_channels[chosen].astype(np.int64),
         way=fastest,
         ways=[(way.algo, way.proto) for way in ways],
+        data_ns=transfer_ns[chosen],
+        limit=ns_by_limit.argmax(axis=0)[chosen],
+        nvlink_bytes=nvlink_ns[chosen] * parameters.nvlink_gb_per_s,
+        nic_bytes=(nic_ns / by_way([way.ranks_per_nic for way in ways]))[chosen]
+        * parameters.nic_gb_per_s,
     )
 
 
@@ -203,26 +244,32 @@ def _hop_latencies_us(params: Parameters, proto: Proto) -> tuple[float, float]:
     }[proto]
 
 
-def _slowest(*times: Array) -> Array:
-    slowest: Array = np.maximum.reduce(np.broadcast_arrays(*times))
-    return slowest
-
-
-def _transfer_ns(
-    params: Parameters, cases: _Cases, proto: Proto, channels: Array, sent_bytes: Array
-) -> Array:
-    """Return the time in which each rank of a ring or a tree passes on `sent_bytes`."""
-    payload = _PAYLOAD_SHARE[proto]
+def _ring_or_tree(
+    params: Parameters,
+    cases: _Cases,
+    algo: Algo,
+    proto: Proto,
+    channels: Array,
+    latency_us: Array,
+    sent_bytes: Array,
+) -> _Way:
+    """Cost a way in which each rank passes on `sent_bytes`."""
+    link_share = params.tree_share if algo is Algo.TREE else 1
+    link_bytes = sent_bytes / _PAYLOAD_SHARE[proto] / link_share
     channel_gb_per_s = params.channel_ll_gb_per_s if proto is Proto.LL else params.channel_gb_per_s
-    own_part_ns = cases.bytes / cases.n_ranks / params.copy_gb_per_s
-    nvlink_ns = sent_bytes / (params.nvlink_gb_per_s * payload) + own_part_ns
-    # Each GPU has a NIC, and each channel leaves its node through one of them.
-    n_nics = np.minimum(cases.gpus_per_node, channels)
-    net_ns = sent_bytes / (params.nic_gb_per_s * payload * n_nics)
-    return _slowest(
-        np.where(cases.gpus_per_node > 1, nvlink_ns, 0),
-        np.where(cases.nodes > 1, net_ns, 0),
-        sent_bytes / (channels * payload * channel_gb_per_s),
+    own_part_ns = cases.bytes / cases.n_ranks / params.copy_gb_per_s / link_share
+    nvlink_ns = link_bytes / params.nvlink_gb_per_s + own_part_ns
+    # Each channel leaves its node through the NIC of one of its GPUs.
+    n_nics = cases.count_nics(channels)
+    return _Way(
+        algo,
+        proto,
+        channels,
+        latency_us,
+        nvlink_ns=np.where(cases.gpus_per_node > 1, nvlink_ns, 0),
+        nic_ns=np.where(cases.nodes > 1, link_bytes / (params.nic_gb_per_s * n_nics), 0),
+        channels_ns=link_bytes / (channels * channel_gb_per_s),
+        ranks_per_nic=np.minimum(cases.gpus_per_node, channels) / n_nics,
     )
 
 
@@ -235,8 +282,7 @@ def _ring(params: Parameters, cases: _Cases, proto: Proto) -> _Way:
     min_bytes_each = _MIN_CHANNEL_BYTES[proto] * (cases.n_ranks if proto is Proto.LL else 1)
     channels = cases.choose_channels(min_bytes_each, cases.max_channels)
     sent_bytes = cases.bytes * ring_traffic(cases.op, cases.n_ranks)
-    transfer_ns = _transfer_ns(params, cases, proto, channels, sent_bytes)
-    return _Way(Algo.RING, proto, channels, latency_us, transfer_ns)
+    return _ring_or_tree(params, cases, Algo.RING, proto, channels, latency_us, sent_bytes)
 
 
 def _tree(params: Parameters, cases: _Cases, proto: Proto) -> _Way:
@@ -244,23 +290,30 @@ def _tree(params: Parameters, cases: _Cases, proto: Proto) -> _Way:
     nvlink_hop_us, net_hop_us = _hop_latencies_us(params, proto)
     one_way_us = (cases.gpus_per_node - 1) * nvlink_hop_us + np.log2(cases.nodes) * net_hop_us
     channels = cases.choose_channels(_MIN_CHANNEL_BYTES[proto], cases.max_channels)
-    transfer_ns = _transfer_ns(params, cases, proto, channels, 2 * cases.bytes) / params.tree_share
-    return _Way(Algo.TREE, proto, channels, 2 * one_way_us, transfer_ns)
+    return _ring_or_tree(params, cases, Algo.TREE, proto, channels, 2 * one_way_us, 2 * cases.bytes)
 
 
 def _nvls(params: Parameters, cases: _Cases, algo: Algo) -> _Way:
     """Model sums in the NVSwitch. NVLS is for one node, and NVLS_TREE joins several by a tree."""
     channels = cases.choose_channels(_MIN_CHANNEL_BYTES[Proto.SIMPLE], _NVLS_CHANNELS)
     latency_us = params.nvls_us + 2 * np.log2(cases.nodes) * params.net_hop_simple_us
-    switch_gb_per_s = params.nvls_gb_per_s * np.minimum(channels / _NVLS_CHANNELS, 1)
-    switch_ns = cases.bytes * (1 + 1 / cases.gpus_per_node) / switch_gb_per_s
-    n_nics = np.minimum(cases.gpus_per_node, channels)
+    switch_ns = cases.bytes * (1 + 1 / cases.gpus_per_node) / params.nvls_gb_per_s
+    channels_ns = switch_ns / np.minimum(channels / _NVLS_CHANNELS, 1)
+    n_nics = cases.count_nics(channels)
     net_ns = cases.bytes * np.minimum(cases.nodes - 1, 2) / (n_nics * params.nic_gb_per_s)
     net_ns = net_ns / np.where(cases.nodes > 2, params.tree_share, 1)
     suits_nodes = cases.nodes > 1 if algo is Algo.NVLS_TREE else cases.nodes <= 1
     is_usable = suits_nodes & (cases.gpus_per_node >= _MIN_NVLS_GPUS)
-    transfer_ns = np.where(is_usable, _slowest(switch_ns, net_ns), np.inf)
-    return _Way(algo, Proto.SIMPLE, channels, latency_us, transfer_ns)
+    return _Way(
+        algo,
+        Proto.SIMPLE,
+        channels,
+        latency_us,
+        nvlink_ns=switch_ns,
+        nic_ns=net_ns,
+        channels_ns=np.where(is_usable, channels_ns, np.inf),
+        ranks_per_nic=np.minimum(cases.gpus_per_node, channels) / n_nics,
+    )
 
 
 def _max_p2p_channels(cases: _Cases) -> Array:
@@ -289,9 +342,15 @@ def _one_peer_ns(params: Parameters, n_bytes: Array, channels: Array, crosses: A
 def _send(params: Parameters, cases: _Cases, crosses: Array) -> _Way:
     per_peer = _channels_per_peer(cases.n_ranks, crosses, _max_p2p_channels(cases))
     channels = cases.choose_channels(_MIN_P2P_CHANNEL_BYTES, per_peer)
-    link_ns = cases.bytes / np.where(crosses, params.nic_gb_per_s, params.nvlink_gb_per_s)
-    transfer_ns = _slowest(link_ns, _one_peer_ns(params, cases.bytes, channels, crosses))
-    return _Way(Algo.RING, Proto.SIMPLE, channels, _p2p_hop_us(params, crosses), transfer_ns)
+    return _Way(
+        Algo.RING,
+        Proto.SIMPLE,
+        channels,
+        _p2p_hop_us(params, crosses),
+        nvlink_ns=np.where(crosses, 0, cases.bytes / params.nvlink_gb_per_s),
+        nic_ns=np.where(crosses, cases.bytes / params.nic_gb_per_s, 0),
+        channels_ns=_one_peer_ns(params, cases.bytes, channels, crosses),
+    )
 
 
 def _all_to_all(params: Parameters, cases: _Cases, crosses: Array) -> _Way:
@@ -304,10 +363,16 @@ def _all_to_all(params: Parameters, cases: _Cases, crosses: Array) -> _Way:
     n_local_peers = cases.gpus_per_node - 1
     n_remote_peers = cases.n_ranks - cases.gpus_per_node
     one_peer_ns = _one_peer_ns(params, peer_bytes, channels, n_remote_peers > 0)
-    transfer_ns = _slowest(
-        n_local_peers * peer_bytes / params.nvlink_gb_per_s + peer_bytes / params.copy_gb_per_s,
-        n_remote_peers * peer_bytes / (params.nic_gb_per_s * params.all_to_all_share),
-        np.where(cases.n_ranks > 1, one_peer_ns, 0),
+    own_part_ns = peer_bytes / params.copy_gb_per_s
+    ranks_per_nic = cases.gpus_per_node / cases.count_nics(cases.gpus_per_node)
+    nic_bytes = ranks_per_nic * n_remote_peers * peer_bytes / params.all_to_all_share
+    return _Way(
+        Algo.RING,
+        Proto.SIMPLE,
+        channels,
+        latency_us=np.ceil(cases.n_ranks / P2P_BATCH) * _p2p_hop_us(params, crosses),
+        nvlink_ns=n_local_peers * peer_bytes / params.nvlink_gb_per_s + own_part_ns,
+        nic_ns=nic_bytes / params.nic_gb_per_s,
+        channels_ns=np.where(cases.n_ranks > 1, one_peer_ns, 0),
+        ranks_per_nic=ranks_per_nic,
     )
-    latency_us = np.ceil(cases.n_ranks / P2P_BATCH) * _p2p_hop_us(params, crosses)
-    return _Way(Algo.RING, Proto.SIMPLE, channels, latency_us, transfer_ns)

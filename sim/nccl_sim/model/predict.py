@@ -10,7 +10,7 @@ from nccl_sim.config.field_types import ChannelCount, GpusPerNode, NodeCount, Op
 from nccl_sim.config.place import Place
 from nccl_sim.config.quantities import parse_size
 from nccl_sim.config.schema import validate
-from nccl_sim.model.cost import cost, ring_traffic
+from nccl_sim.model.cost import ring_traffic
 from nccl_sim.model.machine import load_machine
 
 _DEFAULT_SIZES = [1024 * 4**power for power in range(12)]
@@ -65,9 +65,7 @@ def predict(
     given_sizes = [bytes] if isinstance(bytes, str | int | float) else bytes or _DEFAULT_SIZES
     sizes = [parse_size(size) for size in given_sizes]
     loaded = load_machine(os.fspath(machine))
-    costs = cost(
-        loaded.parameters, loaded.nvls, op, nodes, gpus_per_node, sizes, checked.channels or 0
-    )
+    costs = loaded.cost(op, nodes, gpus_per_node, sizes, checked.channels or 0)
     assert costs is not None
     bus_factor = 1 if op.is_p2p and not op.is_sliced else ring_traffic(op, n_ranks)
     rows = []

@@ -23,7 +23,8 @@ from nccl_sim.config.field_types import (
     Size,
     Time,
 )
-from nccl_sim.config.schema import CHECKED_LATER, ParsedBy, TableList
+from nccl_sim.config.quantities import parse_flop_rate
+from nccl_sim.config.schema import CHECKED_LATER, KeysOf, ParsedBy, TableList
 from nccl_sim.config.values import choice, number, text, whole
 
 WorldRanks = Annotated[int | str | Sequence[int], CHECKED_LATER]
@@ -48,6 +49,8 @@ class FaultKind(str, Enum):
     SLOWDOWN = "slowdown"
     SLOW_CHANNEL = "slow_channel"
     SLOW_LINK = "slow_link"
+    SLOW_NIC = "slow_nic"
+    SLOW_SWITCH = "slow_switch"
     HANG = "hang"
     DATA_QUALITY = "data_quality"
 
@@ -121,6 +124,8 @@ class Fault:
     rank: WorldRanks | None = None
     node: Annotated[int, CHECKED_LATER] | None = None
     stage: Annotated[int, CHECKED_LATER] | None = None
+    nic: Annotated[int, CHECKED_LATER] | None = None
+    leaf: Annotated[int, CHECKED_LATER] | None = None
     comm: Name | None = None
     channel: Annotated[int, ParsedBy(whole(0, limits.MAX_CHANNELS - 1))] | None = None
     peer: Rank | None = None
@@ -135,6 +140,64 @@ class Fault:
     every: Annotated[int, ParsedBy(whole(1, limits.MAX_STEPS))] | None = None
     lasts: Annotated[int, ParsedBy(whole(1, limits.MAX_STEPS))] | None = None
     probability: Annotated[float, ParsedBy(number(0, 1))] | None = None
+
+
+class Preset(str, Enum):
+    LLAMA3_8B = "llama3-8b"
+    LLAMA3_70B = "llama3-70b"
+    LLAMA3_405B = "llama3-405b"
+    MIXTRAL_8X7B = "mixtral-8x7b"
+
+
+class PipelineSchedule(str, Enum):
+    ONE_F_ONE_B = "1f1b"
+    INTERLEAVED = "interleaved"
+    GPIPE = "gpipe"
+
+
+AUTO = "auto"
+
+
+def _parse_data_degree(value: Any) -> int | str:
+    return AUTO if str(value).lower() == AUTO else whole(1, limits.MAX_RANKS_WITHOUT_TRACE)(value)
+
+
+Dimension = Annotated[int, ParsedBy(whole(1, limits.MAX_MODEL_DIMENSION))]
+Degree = Annotated[int, ParsedBy(whole(1, limits.MAX_RANKS_WITHOUT_TRACE))]
+DataDegree = Annotated[int | str, ParsedBy(_parse_data_degree)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A Model describes the training of a transformer. The simulator works out its steps."""
+
+    preset: Annotated[str, ParsedBy(choice(Preset, "a preset"))] | None = None
+    layers: Annotated[int, ParsedBy(whole(1, limits.MAX_LAYERS))] | None = None
+    hidden: Dimension | None = None
+    heads: Dimension | None = None
+    kv_heads: Dimension | None = None
+    ffn: Dimension | None = None
+    vocab: Dimension | None = None
+    experts: Dimension | None = None
+    active_experts: Dimension | None = None
+
+    sequence_length: Dimension | None = None
+    batch: Dimension | None = None
+    micro_batch: Dimension | None = None
+    flops: Annotated[str | float, ParsedBy(parse_flop_rate)] | None = None
+    dtype: Name | None = None
+    gradient_dtype: Name | None = None
+
+    tp: Degree | None = None
+    pp: Degree | None = None
+    dp: DataDegree | None = None
+    fsdp: DataDegree | None = None
+    ep: Degree | None = None
+    sequence_parallel: Flag | None = None
+    schedule: Annotated[str, ParsedBy(choice(PipelineSchedule, "a schedule"))] | None = None
+    chunks: Annotated[int, ParsedBy(whole(1, limits.MAX_LAYERS))] | None = None
+    embeddings_as_layers: Flag | None = None
+    bucket: Size | None = None
 
 
 def _parse_step_count(value: Any) -> int:
@@ -160,6 +223,8 @@ class Workload:
     clock_drift_ppm: Annotated[float, ParsedBy(number(0, limits.MAX_CLOCK_DRIFT_PPM))] | None = None
     clock_skew: Time | None = None
 
+    # A model takes the place of `comm` and `step`.
+    model: Annotated[Model, KeysOf(Model)] | None = None
     comm: Annotated[Sequence[Comm], TableList()] | None = None
     step: Steps | None = None
     fault: Annotated[Sequence[Fault], TableList()] | None = None

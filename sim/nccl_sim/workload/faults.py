@@ -19,6 +19,7 @@ from nccl_sim.config.quantities import parse_world_ranks
 from nccl_sim.config.schema import allow_only, given_keys
 from nccl_sim.config.values import choice, whole
 from nccl_sim.model.cost import Array
+from nccl_sim.model.links import Links
 from nccl_sim.workload.comms import CommFamily, find_comm
 from nccl_sim.workload.definition import Fault, FaultKind
 from nccl_sim.workload.steps import Item, walk_items
@@ -87,6 +88,8 @@ _KEYS: dict[FaultKind, dict[Cause | None, _Keys]] = {
         None: _Keys((("channel",),), (*_TARGET_KEYS, *_SEVERITY_KEYS, "comm"))
     },
     FaultKind.SLOW_LINK: {None: _Keys((_TARGET_KEYS,), ("peer", *_SEVERITY_KEYS, "comm"))},
+    FaultKind.SLOW_NIC: {None: _Keys((_TARGET_KEYS,), ("nic", "factor"))},
+    FaultKind.SLOW_SWITCH: {None: _Keys((("leaf",),), ("factor",))},
     FaultKind.HANG: {
         Cause.ABSENT: _ON_RANKS,
         Cause.QUEUED: _ON_RANKS,
@@ -108,6 +111,7 @@ _EXAMPLES = {
     "node": "1",
     "stage": "1",
     "channel": "3",
+    "leaf": "1",
     "delay": '"3ms"',
     "factor": "1.5",
     "spread": "0.2",
@@ -126,6 +130,7 @@ class FaultContext:
     gpus_per_node: int
     n_ranks: int  # How many ranks a fault may name. A live job may have fewer.
     n_steps: int
+    links: Links | None = None  # None if the transfers' times do not come from a machine.
 
 
 @dataclass(frozen=True)
@@ -171,6 +176,7 @@ class PlannedFault:
     spread: float
     bytes: int | None
     schedule: Schedule
+    links: tuple[int, ...] = ()  # The links that a slow NIC or a slow switch slows.
 
     def never_strikes_error(self) -> Error:
         """Make the error for a fault that the seed leaves out of every step."""
@@ -225,6 +231,7 @@ def plan_fault(fault: Fault, place: Place, job: FaultContext) -> PlannedFault:
         spread=fault.spread or 0,
         bytes=None if fault.bytes is None else int(fault.bytes),
         schedule=_plan_schedule(fault, place, job.n_steps),
+        links=_slowed_links(fault, place, job, ranks),
     )
 
 
@@ -265,10 +272,37 @@ def _ranks_of_stage(fault: Fault, place: Place, pipeline: CommFamily) -> tuple[i
     return tuple(sorted(pipeline.ranks[:, stage].tolist()))
 
 
-def _parse_index(value: object, noun: str, count: int) -> int:
-    index = whole(0, limits.MAX_RANKS)(value)
+def _slowed_links(
+    fault: Fault, place: Place, job: FaultContext, ranks: tuple[int, ...] | None
+) -> tuple[int, ...]:
+    """Return the NICs that a fault names, or a leaf switch's uplink and all of its ports."""
+    if fault.kind not in (FaultKind.SLOW_NIC, FaultKind.SLOW_SWITCH):
+        return ()
+    links = job.links
+    if links is None:
+        raise place.error("a recording does not say which links it used. Add --machine.")
+    if fault.leaf is not None:
+        if links.n_leaves == 0:
+            raise place.error(
+                "the machine describes no leaf switches. Give its [network] a nodes_per_leaf, "
+                "or add --set nodes_per_leaf=16."
+            )
+        with place.checking("leaf"):
+            uplink = links.first_uplink + _parse_index(fault.leaf, "leaf", links.n_leaves)
+        return (*np.unique(links.nic[links.uplink == uplink]).tolist(), uplink)
+    nics = np.unique(links.nic[[rank % len(links.nic) for rank in ranks or ()]]).tolist()
+    if fault.nic is None:
+        return tuple(nics)
+    if fault.node is None:
+        raise place.error("it needs node, since a rank has only one NIC.", "nic")
+    with place.checking("nic"):
+        return (nics[_parse_index(fault.nic, "NIC", len(nics), owner="The node")],)
+
+
+def _parse_index(value: object, noun: str, count: int, owner: str = "The job") -> int:
+    index = whole(0, limits.MAX_RANKS_WITHOUT_TRACE)(value)
     if index >= count:
-        raise Error(f"there is no {noun} {index}. The job has {count}, counted from 0.")
+        raise Error(f"there is no {noun} {index}. {owner} has {count}, counted from 0.")
     return index
 
 

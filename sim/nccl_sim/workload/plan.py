@@ -1,29 +1,33 @@
-"""Combines a workload with its bases and the caller's options, and checks it to make a Plan."""
+"""Checks a workload, with its bases and the caller's options, to make a Plan."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from nccl_base.errors import Error
 from nccl_base.units import parse_ns
 from nccl_sim import limits
 from nccl_sim.config.place import Place
-from nccl_sim.config.schema import match_keys, validate
-from nccl_sim.config.toml_files import MAX_BASES, find_file, read_toml
-from nccl_sim.config.values import shown, text
-from nccl_sim.model.machine import PRESETS, Machine, load_machine
+from nccl_sim.config.schema import given_keys, validate
+from nccl_sim.model.links import Links
+from nccl_sim.model.machine import PRESETS, Machine, links_of, load_machine, with_settings
 from nccl_sim.workload.comms import CommFamily, plan_comms
-from nccl_sim.workload.definition import Fault, NoiseKind, Workload
+from nccl_sim.workload.definition import Comm, Fault, Model, NoiseKind, Step
 from nccl_sim.workload.faults import FaultContext, PlannedFault, parse_fault_option, plan_fault
+from nccl_sim.workload.layers import Layer, Layers, WorkloadLike, read_layers
+from nccl_sim.workload.settings import Settings, sort_settings
 from nccl_sim.workload.steps import Item, StepPlanner, count_items_and_calls
+from nccl_sim.workload.training.config import ModelKeys, Training
+from nccl_sim.workload.training.steps import comms_of, not_modelled, steps_of
+from nccl_sim.workload.training.symmetry import stand_in_ranks
 
-FORMAT = 1
-SHIPPED = Path(__file__).parents[1] / "workloads"
-
-WorkloadLike = Workload | str | os.PathLike[str]
 FaultLike = Fault | str
+
+
+class TooLargeToTraceError(Error):
+    """The job is too large to run under a plugin, but might run under none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,10 @@ class Plan:
     items: tuple[Item, ...]
     faults: tuple[PlannedFault, ...]
     place: Place
+    links: Links
+    n_simulated_ranks: int | None = None  # If only some ranks run, and stand in for the others.
+    problem_without_stand_ins: str | None = None  # The limit that all ranks would then be past.
+    not_modelled: tuple[str, ...] = ()
 
     @property
     def n_ranks(self) -> int:
@@ -51,35 +59,27 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """A layer is one source of a workload's keys: the options, a file or a Workload."""
+class Job:
+    """This holds a job's size, and its communicators and steps as a workload file would."""
 
-    values: dict[str, Any]  # By field name, and not yet validated.
-    place: Place
-    folder: Path = Path()  # Relative paths in the values start here.
-
-    def get(self, key: str, default: Any) -> Any:
-        """Validate and return one value. A value that another layer overrides is never read."""
-        if key not in self.values:
-            return default
-        return getattr(validate(Workload, {key: self.values[key]}, self.place), key)
+    nodes: int
+    gpus_per_node: int
+    comms: Sequence[Comm]
+    steps: Sequence[Step]
+    model: Training | None  # The model that the communicators and steps come from, if any.
 
 
-@dataclass(frozen=True)
-class _Layers:
-    """The options override the workload, which overrides its bases."""
-
-    options: _Layer
-    workload: _Layer
-    bases: list[_Layer]
-
-    def find(self, key: str) -> _Layer:
-        """Return the first layer that has the key, or else the workload."""
-        layers = (self.options, self.workload, *self.bases)
-        return next((layer for layer in layers if key in layer.values), self.workload)
-
-    def get(self, key: str, default: Any) -> Any:
-        return self.find(key).get(key, default)
+def read_workload(
+    workload: WorkloadLike,
+    overrides: Mapping[str, Any],
+    extra_faults: Sequence[FaultLike],
+    settings: Settings,
+) -> Layers:
+    """Read a workload. `overrides` and `settings` replace its keys, and the faults add to its."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if twice := given.keys() & settings.job.keys():
+        raise Error(f"{min(twice)} is set twice. Keep one.")
+    return read_layers(workload, {**given, **settings.job, "fault": _fault_tables(extra_faults)})
 
 
 def make_plan(
@@ -87,32 +87,32 @@ def make_plan(
     overrides: Mapping[str, Any],
     extra_faults: Sequence[FaultLike] = (),
     written_for: int = 0,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    is_profiled: bool = True,
 ) -> Plan:
-    """Read and check a workload. `overrides` replace its keys, and `extra_faults` add to its own.
+    """Read and check a workload.
 
     A live run may have fewer ranks than its workload was written for. The workload's own faults
-    may then still name any of `written_for` ranks.
+    may then still name any of `written_for` ranks. A job that is not profiled may be larger, and
+    of a large model only some replicas then run.
     """
-    layers = _read_layers(workload, {**overrides, "fault": _fault_tables(extra_faults)})
+    changes = sort_settings(settings)
+    layers = read_workload(workload, overrides, extra_faults, changes)
     place = layers.workload.place
-    nodes, gpus_per_node = _shape(layers)
-    n_ranks = nodes * gpus_per_node
-    if not 2 <= n_ranks <= limits.MAX_RANKS:
-        raise place.error(
-            f"nodes × gpus_per_node is {n_ranks:,}. A job has from 2 to {limits.MAX_RANKS:,} ranks."
-        )
-    n_steps = layers.get("steps", 1)
-    comms = plan_comms(layers.get("comm", []), layers.find("comm").place, n_ranks, gpus_per_node)
-    steps = layers.get("step", [])
-    if not steps:
+    job = describe_job(layers, changes.model)
+    n_ranks, n_steps = job.nodes * job.gpus_per_node, layers.get("steps", 1)
+    comms = plan_comms(job.comms, layers.find("comm").place, n_ranks, job.gpus_per_node)
+    if not job.steps:
         raise place.error('it has no [[step]]. Add one with op = "AllReduce" and bytes = "1MiB".')
-    machine = _load_machine(layers.find("machine"))
-    items = StepPlanner(comms).plan(steps, layers.find("step").place)
-    context = FaultContext(comms, items, nodes, gpus_per_node, n_ranks, n_steps)
+    machine = with_settings(_load_machine(layers.find("machine")), changes.machine)
+    links = links_of(machine, np.arange(n_ranks) // job.gpus_per_node)
+    items = StepPlanner(comms).plan(job.steps, layers.find("step").place)
+    context = FaultContext(comms, items, job.nodes, job.gpus_per_node, n_ranks, n_steps, links)
     plan = Plan(
         machine=machine,
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
+        nodes=job.nodes,
+        gpus_per_node=job.gpus_per_node,
         n_steps=n_steps,
         seed=layers.get("seed", 0),
         jitter=layers.get("jitter", 1.0),
@@ -124,20 +124,91 @@ def make_plan(
         items=items,
         faults=_plan_faults(layers, context, written_for),
         place=place,
+        links=links,
+        not_modelled=tuple(not_modelled(job.model)) if job.model else (),
     )
-    _check_size(plan)
+    if is_profiled and (problem := _size_problem(plan, job, is_profiled)):
+        if not _size_problem(_with_stand_ins(plan, job), job, is_profiled=False):
+            advice = "Or write no trace and load no plugin, since such a job may be larger."
+            raise TooLargeToTraceError(str(place.error(f"{problem} {advice}")))
+        raise place.error(problem)
+    plan = plan if is_profiled else _with_stand_ins(plan, job)
+    if problem := _size_problem(plan, job, is_profiled):
+        raise place.error(problem)
     return plan
 
 
+def describe_job(layers: Layers, model_settings: Mapping[str, Any]) -> Job:
+    """Work out a job's size. If it has a model, also work out its communicators and steps."""
+    keys = _model_keys(layers, model_settings)
+    nodes, gpus_per_node = _shape(layers, keys)
+    n_ranks = nodes * gpus_per_node
+    if not 2 <= n_ranks <= limits.MAX_RANKS_WITHOUT_TRACE:
+        raise layers.workload.place.error(
+            f"nodes × gpus_per_node is {n_ranks:,}. A job has from 2 to {limits.MAX_RANKS:,} "
+            f"ranks, or up to {limits.MAX_RANKS_WITHOUT_TRACE:,} if it writes no trace."
+        )
+    if keys is None:
+        return Job(nodes, gpus_per_node, layers.get("comm", []), layers.get("step", []), None)
+    model = keys.training(nodes, gpus_per_node)
+    return Job(nodes, gpus_per_node, comms_of(model), steps_of(model, keys.place), model)
+
+
 def stated_shape(workload: WorkloadLike) -> tuple[int, int] | None:
-    """Return a workload's nodes and GPUs per node, or None if it states neither."""
-    layers = _read_layers(workload, {})
-    is_stated = any(key in layers.find(key).values for key in ("nodes", "gpus_per_node"))
-    return _shape(layers) if is_stated else None
+    """Return a workload's nodes and GPUs per node, or None if nothing in it says them."""
+    layers = read_layers(workload, {})
+    keys = _model_keys(layers, {})
+    is_stated = keys or layers.has("nodes") or layers.has("gpus_per_node")
+    return _shape(layers, keys) if is_stated else None
 
 
-def _shape(layers: _Layers) -> tuple[int, int]:
+def _shape(layers: Layers, model: ModelKeys | None) -> tuple[int, int]:
+    if model and not layers.has("nodes"):
+        return model.smallest_job(layers.get("gpus_per_node", None))
     return layers.get("nodes", 1), layers.get("gpus_per_node", 8)
+
+
+def _model_keys(layers: Layers, settings: Mapping[str, Any]) -> ModelKeys | None:
+    """Merge the [model] of every layer, key by key. Returns None if there is none."""
+    if not layers.has("model"):
+        if settings:
+            raise Error(f"{min(settings)} is a key of a [model], and this workload has none.")
+        return None
+    for key in ("step", "comm"):
+        if layers.has(key):
+            problem = f"a workload with a [model] has no [[{key}]]. Keep one of them."
+            raise layers.find(key).place.error(problem, key)
+    tables = [
+        (each.get("model", Model()), each.place.below("model")) for each in layers.bottom_up()
+    ]
+    place = Place("the settings")
+    tables.append((validate(Model, settings, place), place))
+    given = {
+        key: (getattr(table, key), place) for table, place in tables for key in given_keys(table)
+    }
+    return ModelKeys(given, layers.find("model").place.below("model"))
+
+
+def _with_stand_ins(plan: Plan, job: Job) -> Plan:
+    """Return a plan in which only some of a large model's replicas run."""
+    if job.model is None:
+        return plan
+    _, n_calls = count_items_and_calls(plan.items, plan.n_ranks)
+    ranks_on_links = plan.gpus_per_node * (plan.machine.network.nodes_per_leaf or 1)
+    ranks = stand_in_ranks(job.model, n_calls, ranks_on_links, plan.links, plan.faults)
+    if ranks is None:
+        return plan
+    note = (
+        "Only some replicas were simulated, since the others do the same. Collectives take their "
+        "full time, but the noise of the other ranks would make them wait a little longer."
+    )
+    return replace(
+        plan,
+        items=StepPlanner(plan.comms, ranks).plan(job.steps, plan.place),
+        n_simulated_ranks=len(ranks),
+        problem_without_stand_ins=_size_problem(plan, job, is_profiled=False),
+        not_modelled=(*plan.not_modelled, note),
+    )
 
 
 def _fault_tables(faults: Sequence[FaultLike] | FaultLike | None) -> list[Fault | dict[str, str]]:
@@ -145,49 +216,19 @@ def _fault_tables(faults: Sequence[FaultLike] | FaultLike | None) -> list[Fault 
     return [parse_fault_option(fault) if isinstance(fault, str) else fault for fault in listed]
 
 
-def _make_layer(table: Mapping[str, Any] | Workload, place: Place) -> _Layer:
-    return _Layer(match_keys(Workload, table, place), place)
-
-
-def _read_file(name: str, relative_to: Path) -> _Layer:
-    path = find_file(name, SHIPPED, "a workload", relative_to)
-    layer = _make_layer(*read_toml(path, "a workload", FORMAT))
-    place = Place(f"the {path.stem} workload") if path.parent == SHIPPED else layer.place
-    return replace(layer, place=place, folder=path.parent)
-
-
-def _read_layers(workload: WorkloadLike, overrides: Mapping[str, Any]) -> _Layers:
-    options = _make_layer(overrides, Place("the options"))
-    if isinstance(workload, Workload):
-        top = _make_layer(workload, Place("Workload"))
-    elif isinstance(workload, str | os.PathLike) and os.fspath(workload):
-        top = _read_file(text(os.fspath(workload)), Path())
-    else:
-        raise Error(f"{shown(workload)} is not a workload: give a name, a path or a Workload.")
-    bases: list[_Layer] = []
-    layer = top
-    while base_name := layer.get("base", None):
-        with layer.place.checking("base"):
-            if len(bases) == MAX_BASES:
-                raise Error(f"it is its own base, or has more than {MAX_BASES}.")
-            layer = _read_file(base_name, layer.folder)
-        bases.append(layer)
-    return _Layers(options, top, bases)
-
-
-def _load_machine(layer: _Layer) -> Machine:
+def _load_machine(layer: Layer) -> Machine:
     name = layer.get("machine", str(PRESETS / "h100.toml"))
     with layer.place.checking("machine"):
         return load_machine(name, layer.folder)
 
 
 def _plan_faults(
-    layers: _Layers, context: FaultContext, written_for: int
+    layers: Layers, context: FaultContext, written_for: int
 ) -> tuple[PlannedFault, ...]:
     """Plan the faults of every layer, starting with the deepest base."""
     planned: list[PlannedFault] = []
     as_written = replace(context, n_ranks=max(context.n_ranks, written_for))
-    for layer in (*reversed(layers.bases), layers.workload, layers.options):
+    for layer in layers.bottom_up():
         faults = layer.get("fault", [])
         if len(planned) + len(faults) > limits.MAX_FAULTS:
             problem = f"it has more than {limits.MAX_FAULTS} faults. One can name many ranks."
@@ -199,15 +240,23 @@ def _plan_faults(
     return tuple(planned)
 
 
-def _check_size(plan: Plan) -> None:
-    def check(amount: int, limit: int, what: str, advice: str) -> None:
-        if amount > limit:
-            problem = f"it has {amount:,} {what}, and the limit is {limit:,}. {advice}."
-            raise plan.place.error(problem)
-
+def _size_problem(plan: Plan, job: Job, is_profiled: bool) -> str | None:
+    """Describe the first limit that a plan is past, if there is one."""
     n_items, n_calls = count_items_and_calls(plan.items, plan.n_ranks)
     n_members = sum(family.ranks.size for family in plan.comms.values())
-    check(n_members, limits.MAX_MEMBERS, "ranks over all communicators", "Use fewer")
-    check(n_items, limits.MAX_ITEMS_IN_STEP, "items in a step", "Lower repeat, and raise steps")
-    check(n_calls, limits.MAX_CALLS_IN_STEP, "calls in a step", "Lower repeat or the ranks")
-    check(n_calls * plan.n_steps, limits.MAX_CALLS, "calls in all", "Lower steps")
+    max_ranks = limits.MAX_RANKS if is_profiled else limits.MAX_RANKS_WITHOUT_TRACE
+    max_members = limits.MAX_MEMBERS if is_profiled else limits.MAX_MEMBERS_WITHOUT_TRACE
+    if job.model:
+        fewer_items, fewer_calls = "Lower batch, or raise micro_batch", "Lower batch or the ranks"
+    else:
+        fewer_items, fewer_calls = "Lower repeat, and raise steps", "Lower repeat or the ranks"
+    for amount, limit, what, advice in (
+        (plan.n_ranks, max_ranks, "ranks", "Use fewer"),
+        (n_members, max_members, "ranks over all communicators", "Use fewer"),
+        (n_items, limits.MAX_ITEMS_IN_STEP, "items in a step", fewer_items),
+        (n_calls, limits.MAX_CALLS_IN_STEP, "calls in a step", fewer_calls),
+        (n_calls * plan.n_steps, limits.MAX_CALLS, "calls in all", "Lower steps"),
+    ):
+        if amount > limit:
+            return f"it has {amount:,} {what}, and the limit is {limit:,}. {advice}."
+    return None

@@ -110,15 +110,23 @@ class Item:
 class StepPlanner:
     """Turns validated Steps into Items, and numbers the streams that they name."""
 
-    def __init__(self, comms: dict[str, CommFamily]) -> None:
+    def __init__(
+        self, comms: dict[str, CommFamily], simulated_ranks: tuple[int, ...] | None = None
+    ) -> None:
+        """With `simulated_ranks`, only those run, and they stand in for the job's other ranks."""
         self._comms = comms
+        self._simulated_ranks = simulated_ranks
+        # A model's steps are a few objects that are used again and again, so each is planned once.
+        # The key has the identities of a step and of its parent's ranks, which are slow to hash.
+        self._planned: dict[tuple[int, int, int, tuple[ItemKind, ...]], Item] = {}
         self._stream_numbers = {_MAIN_STREAM: 0}
         self._streams_with_work = {_MAIN_STREAM}
         self._waits: list[tuple[str, Place]] = []
 
     def plan(self, steps: Sequence[Step], workload_place: Place) -> tuple[Item, ...]:
+        whole_job = Item(ItemKind.DO, ranks=self._simulated_ranks)
         items = tuple(
-            self._item(step, workload_place.below("step", index), Item(ItemKind.DO), enclosing=())
+            self._item(step, workload_place.below("step", index), whole_job, enclosing=())
             for index, step in enumerate(steps)
         )
         for name, place in self._waits:
@@ -131,6 +139,14 @@ class StepPlanner:
         self, step: Step, place: Place, parent: Item, enclosing: tuple[ItemKind, ...]
     ) -> Item:
         """Plan one step and those inside it. `enclosing` has the kinds of the steps around it."""
+        key = id(step), id(parent.ranks), parent.stream, enclosing
+        if key not in self._planned:
+            self._planned[key] = self._new_item(step, place, parent, enclosing)
+        return self._planned[key]
+
+    def _new_item(
+        self, step: Step, place: Place, parent: Item, enclosing: tuple[ItemKind, ...]
+    ) -> Item:
         kind = _kind_of(step, place)
         _check_nesting(step, place, kind, enclosing)
         item = self._empty_item(step, place, kind, parent)
@@ -193,8 +209,9 @@ class StepPlanner:
             raise place.error('bytes is missing. Add it, as in bytes = "25MiB".')
         n_bytes = max(int(step.bytes) // comm.size, 1) if op.is_sliced else int(step.bytes)
         with place.checking("dtype"):
-            dtype = _dtype_index(step.dtype, n_bytes)
-        _check_participants(step, place, op, comm, ranks)
+            dtype = _default_dtype(n_bytes) if step.dtype is None else dtype_index(step.dtype)
+        if self._simulated_ranks is None:
+            _check_participants(step, place, op, comm, ranks)
         peer_key, peer = ("root", step.root) if op.is_rooted else ("peer", step.peer)
         if peer is not None:
             with place.checking(peer_key):
@@ -262,10 +279,13 @@ def _check_participants(
             )
 
 
-def _dtype_index(given: str | None, n_bytes: int) -> int:
-    """Look up a data type. The default is float32, or int8 if float32 does not divide the size."""
-    if given is None:
-        return FLOAT32 if n_bytes % _host.DTYPE_BYTES[FLOAT32] == 0 else INT8
+def _default_dtype(n_bytes: int) -> int:
+    """Return float32, or int8 if float32 does not divide the size."""
+    return FLOAT32 if n_bytes % _host.DTYPE_BYTES[FLOAT32] == 0 else INT8
+
+
+def dtype_index(given: str) -> int:
+    """Look up a data type by any of its usual names."""
     name = plain(given).removeprefix("nccl")
     name = _DTYPE_ALIASES.get(name, name)
     if name not in _DTYPES:

@@ -188,7 +188,7 @@ def test_a_workload_is_read_as_people_save_it(tmp_path, save):
         ("", "it has no [[step]]"),
         ("\0\1\2", "is not text"),
         # Past the limits.
-        ("nodes = 60000\n" + ONE_OP, "A job has from 2 to 65,536 ranks"),
+        ("nodes = 200000\n" + ONE_OP, "from 2 to 65,536 ranks, or up to 262,144 if it writes no"),
         ("steps = 1e12\n" + ONE_OP, "is not a number from 1 to 10,000,000"),
         (
             "steps = 10_000_000\nnodes = 1000\n" + ONE_OP,
@@ -258,4 +258,4 @@ def test_a_mistake_found_in_the_child_leaves_no_folder(tmp_path):
 
 
 def test_an_unknown_name_gets_the_list():
-    assert "3d, ddp, fsdp, moe" in cli("simulate", "dpp").stderr
+    assert "3d, ddp, fsdp, llama3-405b" in cli("simulate", "dpp").stderr
