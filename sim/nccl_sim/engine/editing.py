@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nccl_sim.engine.groups import start_offsets
+from nccl_sim.engine.groups import factorize, start_offsets
 from nccl_sim.engine.lowering import JobSetup
 from nccl_sim.engine.program import MAX_DURATION_NS, NEVER, NONE, ActionFlag, Columns, Program
 from nccl_sim.model.cost import Array
@@ -57,6 +57,8 @@ def actions_of_fault(
     chosen = (actions["flags"] & ActionFlag.CAPTURE) == 0
     if fault.ranks is not None:
         chosen &= np.isin(actions["rank"], fault.ranks)
+    if fault.active_steps is not None:
+        chosen &= np.isin(actions["step"], fault.active_steps)
     if fault.comm is not None:
         chosen &= np.isin(actions["member"], setup.members(fault.comm))
     if nccl_only:
@@ -70,9 +72,20 @@ def compute_of_fault(program: Program, fault: PlannedFault) -> Array:
     chosen = (actions["member"] == NONE) & (actions["gpu_ns"] > 0)
     if fault.ranks is not None:
         chosen &= np.isin(actions["rank"], fault.ranks)
+    advice = 'Add a step with compute = "5ms".'
+    if fault.active_steps is not None:
+        chosen &= np.isin(actions["step"], fault.active_steps)
+        advice = "In the trace, the kernels start as soon as they can. Use straggler with a delay."
     if not chosen.any():
-        raise fault.place.error('there is no compute to stretch. Add a step with compute = "5ms".')
+        raise fault.place.error(f"there is no compute to stretch. {advice}")
     return np.flatnonzero(chosen)
+
+
+def first_of_each_step(program: Program, actions: Array) -> Array:
+    """Return the first of these actions for each rank, and in a recorded job for each step."""
+    keys = [program.actions[name][actions] for name in ("step", "rank") if name in program.actions]
+    firsts: Array = actions[factorize(*keys)[1]]
+    return firsts
 
 
 def tasks_of(program: Program, actions: Array) -> tuple[Array, Array]:

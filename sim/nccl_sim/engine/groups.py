@@ -45,6 +45,15 @@ def group_max(values: Array, group: Array) -> Array:
     return _reduce(np.maximum, values, group)
 
 
+def group_median(values: Array, group: Array, n_groups: int) -> Array:
+    """Return each group's lower median, or 0 for a group with no rows."""
+    counts = np.bincount(group, minlength=n_groups)
+    middle = (start_offsets(counts) + (counts - 1) // 2)[counts > 0]
+    medians = np.zeros(n_groups, values.dtype)
+    medians[counts > 0] = values[np.lexsort((values, group))[middle]]
+    return medians
+
+
 def group_cummax(values: Array, group: Array) -> Array:
     """Return the running maximum within each group. The rows must be sorted by group."""
     distinct, position = np.unique(values, return_inverse=True)

@@ -1,9 +1,17 @@
 """Injects an imbalance, in which each rank draws its own pauses or its own work in every step."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from nccl_sim.engine.editing import add_time, compute_of_fault, editable_copy, multiply_time
-from nccl_sim.engine.program import Program
+from nccl_sim.engine.editing import (
+    add_time,
+    compute_of_fault,
+    editable_copy,
+    first_of_each_step,
+    multiply_time,
+)
+from nccl_sim.engine.program import NONE, Program
 from nccl_sim.model.cost import Array
 from nccl_sim.workload.faults import Cause, PlannedFault
 
@@ -57,9 +65,31 @@ class Imbalance:
         add_time(program.actions, "host_ns", paused_actions[first], self._fault.delay_ns)
         return program
 
+    def _factors(self, step: int) -> Array:
+        factors: Array = 1 + self._fault.spread * (2 * self._draw_for_each_rank(step) - 1)
+        return factors
+
+    def add_to_recorded_steps(self, program: Program) -> Program:
+        """Return a recorded job's program with the imbalance of each of its steps."""
+        fault, rank, step = self._fault, program.actions["rank"], program.actions["step"]
+
+        def drawn(draw: Callable[[int], Array], rows: Array) -> Array:
+            steps, position = np.unique(step[rows], return_inverse=True)
+            values: Array = np.array([draw(each) for each in steps.tolist()])[position, rank[rows]]
+            return values
+
+        program = editable_copy(program)
+        if fault.cause is Cause.PAUSES:
+            rows = first_of_each_step(program, np.flatnonzero(step != NONE))
+            add_time(program.actions, "host_ns", rows[drawn(self._is_paused, rows)], fault.delay_ns)
+        else:
+            rows = compute_of_fault(program, fault)
+            multiply_time(program.actions, "gpu_ns", rows, drawn(self._factors, rows))
+        return program
+
     def _vary_work(self, program: Program, step: int) -> Program:
         """Multiply all of a rank's compute by one factor."""
-        factor = 1 + self._fault.spread * (2 * self._draw_for_each_rank(step) - 1)
+        factor = self._factors(step)
         compute = compute_of_fault(program, self._fault)
         program = editable_copy(program)
         multiply_time(program.actions, "gpu_ns", compute, factor[program.actions["rank"][compute]])

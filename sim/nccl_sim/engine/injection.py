@@ -15,6 +15,7 @@ from nccl_sim.engine.editing import (
     assign,
     capped_ns,
     editable_copy,
+    first_of_each_step,
     tasks_of,
 )
 from nccl_sim.engine.groups import start_offsets
@@ -115,12 +116,11 @@ class _Injector:
 
     def _first_of_each_rank(self, fault: PlannedFault, actions: Array, noun: str) -> Array:
         """Pick each rank's first action, or raise an error that a rank has no `noun`."""
-        ranks, first = np.unique(self._healthy.actions["rank"][actions], return_index=True)
+        ranks = np.unique(self._healthy.actions["rank"][actions])
         if missing := sorted(set(fault.ranks or ()) - set(ranks.tolist())):
             where = " on that comm" if fault.comm else ""
             raise fault.place.error(f"rank {format_ranks(missing)} has no {noun}{where}.")
-        firsts: Array = actions[first]
-        return firsts
+        return first_of_each_step(self._healthy, actions)
 
     def add_straggler(self, fault: PlannedFault) -> None:
         """Add the fault's delay once a step, and stretch all of the rank's work by its factor.

@@ -125,7 +125,8 @@ class FaultContext:
     nodes: int
     gpus_per_node: int
     n_ranks: int  # How many ranks a fault may name. A live job may have fewer.
-    n_steps: int
+    n_steps: int  # One more than the last step's number.
+    first_step: int = 0  # A recorded job's labels may begin later.
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ class PlannedFault:
     spread: float
     bytes: int | None
     schedule: Schedule
+    # A recorded job is one program of many steps. These are the ones in which the fault happens.
+    active_steps: Array | None = None
 
     def never_strikes_error(self) -> Error:
         """Make the error for a fault that the seed leaves out of every step."""
@@ -224,7 +227,7 @@ def plan_fault(fault: Fault, place: Place, job: FaultContext) -> PlannedFault:
         factor=fault.factor or (_DEFAULT_FACTOR if fault.delay is None else 1),
         spread=fault.spread or 0,
         bytes=None if fault.bytes is None else int(fault.bytes),
-        schedule=_plan_schedule(fault, place, job.n_steps),
+        schedule=_plan_schedule(fault, place, job.n_steps, job.first_step),
     )
 
 
@@ -284,14 +287,14 @@ def _pipeline_comm(place: Place, job: FaultContext) -> CommFamily:
     raise place.error(f'{problem}. Name the pipeline\'s communicator, as in comm = "pp".')
 
 
-def _plan_schedule(fault: Fault, place: Place, n_steps: int) -> Schedule:
-    first = fault.from_step or 0
-    if first >= n_steps:
-        problem = f"there is no step {first}. The workload's are 0 to {n_steps - 1}."
+def _plan_schedule(fault: Fault, place: Place, n_steps: int, first_step: int) -> Schedule:
+    first = first_step if fault.from_step is None else fault.from_step
+    if not first_step <= first < n_steps:
+        problem = f"there is no step {first}. The job's are {first_step} to {n_steps - 1}."
         raise place.error(problem, "from_step")
     has_schedule = any(key in _SCHEDULE_KEYS for key in given_keys(fault))
     if fault.kind in _KINDS_THAT_START_HALFWAY and not has_schedule:
-        first = n_steps // 2
+        first = (first_step + n_steps) // 2
     until = n_steps
     if fault.until_step is not None:
         with place.checking("until_step"):
