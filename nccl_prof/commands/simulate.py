@@ -41,7 +41,8 @@ def simulate(
         Option("--machine", metavar="MACHINE", help="a100, h100, or a file from calibrate."),
     ] = None,
     nodes: Annotated[
-        int | None, Option(metavar="N", help="Override the workload's number of nodes.")
+        int | None,
+        Option(metavar="N", help="Override the workload's or the trace's number of nodes."),
     ] = None,
     gpus_per_node: Annotated[
         int | None, Option(metavar="N", help="Override the workload's GPUs in each node.")

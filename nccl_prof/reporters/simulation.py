@@ -47,11 +47,26 @@ def _show_live(terminal: Terminal, live: Live) -> None:
 
 
 def _describe_rerun(result: Simulated, recorded_ns: int, release: str) -> str:
-    where = f"on {result.machine}" if result.machine else "as it was"
+    places, changes = [], []
+    if result.nodes is not None:
+        places.append(counted(result.nodes, "node"))
+    if result.machine:
+        places.append(result.machine)
     if result.without_straggler is not None:
         noun = "rank" if result.without_straggler.isdigit() else "ranks"
-        on_time = f"with {noun} {result.without_straggler} on time"
-        where = f"{where} {on_time}" if result.machine else on_time
+        changes.append(f"{noun} {result.without_straggler} on time")
+    if result.faults:
+        kinds = ", ".join(dict.fromkeys(result.faults))
+        changes.append(f"{counted(len(result.faults), 'fault')} ({kinds})")
+    phrases = [f"on {' of '.join(places)}"] if places else []
+    if changes:
+        phrases.append(f"with {' and '.join(changes)}")
+    where = " ".join(phrases) or "as it was"
+    if stuck := set(result.hung_ranks) - set(result.hung_in_destroy):
+        return (
+            f"Recorded: {format_ns(recorded_ns)}. Simulated {where}{release}: it hung after "
+            f"{format_ns(result.duration_ns)}, and was killed with {named_ranks(stuck)} unfinished."
+        )
     # Adding 0 turns a negative zero into a plain one.
     change = "" if result.change is None else f" ({round(result.change, 3) + 0:+.1%})"
     took = format_ns(result.duration_ns)

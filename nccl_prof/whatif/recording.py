@@ -64,6 +64,7 @@ def runnable_rows(
         "number": ops.number,
         "kernel": ops.number - ops.position,
         "call_ns": first_known(ops.call_ns, ops.start_ns),
+        "has_call": (ops.call_ns != UNKNOWN) & ~shapes.flag("is_replay")[shape],
         "start_ns": ops.start_ns,
         "end_ns": ops.start_ns + ops.duration_ns,
         "channels": np.ones(len(ops), np.int64),

@@ -4,47 +4,79 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nccl_base.errors import Error
 from nccl_prof.trace import open_trace
-from nccl_sim.engine.rerun import first_call_ns, rerun
+from nccl_prof.whatif.assumptions import assumptions
+from nccl_prof.whatif.structure import structure_of
+from nccl_sim import limits
+from nccl_sim.config.schema import validate
+from nccl_sim.engine.recorded_faults import OPTIONS
+from nccl_sim.engine.rerun import Changes, first_call_ns, rerun
 from nccl_sim.engine.scenario import Scenario
 from nccl_sim.engine.simulate import Simulated
 from nccl_sim.model.machine import Machine
+from nccl_sim.workload.definition import Fault, FaultKind, Workload
+from nccl_sim.workload.faults import parse_fault_option
 from nccl_sim.workload.plan import FaultLike
 
 
 @dataclass(frozen=True)
-class Changes:
-    """These are the ways in which the new run differs from the recorded one."""
+class WhatIf:
+    """Holds the changes as the user gave them. They have not been checked."""
 
     machine: Machine | None = None
+    nodes: int | None = None
     faults: Sequence[FaultLike] = ()
+    seed: int | None = None
     without_straggler: int | str | None = None
+
+
+def _checked(asked: WhatIf) -> Changes:
+    """Check what can be checked without the trace, by the rules for a workload's options."""
+    faults = [asked.faults] if isinstance(asked.faults, Fault | str) else asked.faults or []
+    if len(faults) > limits.MAX_FAULTS:
+        raise OPTIONS.error(f"there are over {limits.MAX_FAULTS} faults. One can name many ranks.")
+    if asked.seed is not None and not faults:
+        raise Error("a trace keeps its own noise, so a seed decides only its faults. Add --fault.")
+    tables = [parse_fault_option(fault) if isinstance(fault, str) else fault for fault in faults]
+    valid = validate(Workload, {"nodes": asked.nodes, "seed": asked.seed, "fault": tables}, OPTIONS)
+    return Changes(asked.machine, valid.nodes, valid.fault or (), valid.seed or 0)
 
 
 def rerun_trace(
     path: str | os.PathLike[str],
-    changes: Changes,
+    asked: WhatIf,
     play: Callable[[Scenario, str | None], Simulated],
     run: int | None = None,
     last: str | float | None = None,
 ) -> Simulated:
     """Run a trace again. `play` runs a scenario, and is also given the name of its machine."""
-    if changes.faults:
-        raise Error("only a workload takes faults. A trace runs as it was, or on another machine.")
-    straggler = changes.without_straggler
+    changes, straggler, job = _checked(asked), asked.without_straggler, None
     with open_trace(path, run=run, last=last) as trace:
         taken = trace._recording()
-        delays_to_remove = None if straggler is None else trace._delays_of(straggler)
-    scenario = rerun(taken.recording, changes.machine, delays_to_remove)
-    result = play(scenario, changes.machine.name if changes.machine else None)
-    if result.hung_ranks != result.hung_in_destroy:
+        if straggler is not None:
+            changes = replace(changes, delays_to_remove=trace._delays_of(straggler))
+        if changes.machine or changes.nodes or changes.faults:
+            job = structure_of(trace._reading, taken.recording)
+    recording, structure = taken.recording, job.structure if job else None
+    if structure is not None and straggler is not None:
+        # A straggler's delays are measured on the gaps, so the compute must be read from those too.
+        structure = replace(structure, follows_overlap=np.zeros_like(structure.follows_overlap))
+    made = rerun(recording, changes, structure)
+    result = play(made.scenario, changes.machine.name if changes.machine else None)
+    has_hung = result.hung_ranks != result.hung_in_destroy
+    if has_hung and not any(fault.kind is FaultKind.HANG for fault in made.faults):
         raise Error(f"{path} cannot be run again: its ranks' operations are in no one order.")
-    recorded_ns = int(taken.recording.ops["end_ns"].max()) - first_call_ns(taken.recording)
+    recorded_ns = int(recording.ops["end_ns"].max()) - first_call_ns(recording)
+    assumed = assumptions(recording, job, changes, made) if job else []
     return replace(
         result,
         recorded_duration_ns=recorded_ns,
-        change=result.duration_ns / recorded_ns - 1 if recorded_ns else None,
-        notes=(*taken.notes, *result.notes),
+        change=result.duration_ns / recorded_ns - 1 if recorded_ns and not has_hung else None,
+        notes=(*taken.notes, *assumed, *result.notes),
         without_straggler=None if straggler is None else str(straggler),
+        nodes=changes.nodes,
+        faults=tuple(fault.kind.value for fault in made.faults),
     )

@@ -92,18 +92,18 @@ def simulate(
         return simulate_live(workload, output, device=device or "cpu", **shared_options)
     if live:
         raise Error(f"{workload} is a trace, and only a workload can be run live.")
-    if given := [name for name, value in overrides.items() if value is not None]:
-        raise Error(
-            f"only a workload takes {given[0]}. A trace runs as it was, or on another machine."
-        )
+    if given := [name for name in ("gpus_per_node", "steps") if overrides[name] is not None]:
+        raise Error(f"only a workload takes {given[0]}. A trace keeps its own, so leave it out.")
     if output is not None and Path(output).resolve() == Path(workload).resolve():
         raise Error(f"the output is {workload} itself. Name another folder.")
 
-    from nccl_prof.whatif.rerun import Changes, rerun_trace
+    from nccl_prof.whatif.rerun import WhatIf, rerun_trace
 
-    changes = Changes(
+    changes = WhatIf(
         machine=load_machine(os.fspath(machine)) if machine is not None else None,
+        nodes=nodes,
         faults=faults,
+        seed=seed,
         without_straggler=without_straggler,
     )
     play = partial(run_scenario, output=output, plugin=plugin, abi=abi, events=events, nccl=nccl)

@@ -14,7 +14,7 @@ def run_labelled(source, folder, **settings):
     return done
 
 
-def training(folder, name="dp", host="node", regions=("forward", "backward")):
+def training(folder, name="dp", host="node", regions=("forward", "backward"), first_label=0):
     """Four ranks, each step an AllReduce in each region. One rank comes 2 ms late to the second."""
     source = f"""
         import nccl_prof
@@ -25,7 +25,7 @@ def training(folder, name="dp", host="node", regions=("forward", "backward")):
             plugin.play(process, rank)
             context, now = plugin.init(7, {name!r}, 1, 4, rank), 0
             for step in range({N_STEPS}):
-                nccl_prof.step(step)
+                nccl_prof.step({first_label} + step)
                 for place, region in enumerate({regions!r}):
                     late = 2_000_000 * (place == 1 and step >= {FIRST_LATE_STEP})
                     own = late * (rank == {LATE_RANK})

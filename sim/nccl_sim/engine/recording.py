@@ -1,12 +1,13 @@
 """Matches a real job's operations across ranks, to simulate the job again or calibrate on it."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
 from nccl_base.operations import Op
 from nccl_sim import _host
-from nccl_sim.engine.groups import cumcount, factorize, group_max, group_min, start_offsets
+from nccl_sim.engine.groups import cumcount, factorize, group_max, group_median, group_min
 from nccl_sim.engine.program import NEVER, SEND, Columns, TaskFlag
 from nccl_sim.engine.stages import p2p_stage, sender_and_receiver, sort_into_stages
 from nccl_sim.engine.transfers import crosses_nodes
@@ -28,6 +29,7 @@ class Recording:
     - func, dtype, algo, proto: indexes into the lists of names in `_host`.
     - peer: the peer of a send or a receive, or the root of a collective.
     - channels: a bit mask.
+    - has_call: whether `call_ns` is when the host made the call. In a graph's replay it is not.
     - op, bytes, seq, number, kernel, stream, call_ns, start_ns, end_ns: as in the `ops` table.
     """
 
@@ -35,6 +37,39 @@ class Recording:
     unprofiled: frozenset[int]  # World ranks that the trace lacks.
     ops: Columns
     gpu_names: frozenset[str]
+
+
+class Role(str, Enum):
+    """Says which kind of parallelism a family of communicators serves."""
+
+    TP = "tp"
+    PP = "pp"
+    EP = "ep"
+    DP = "dp"
+    FSDP = "fsdp"
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedFamily:
+    """A family is a set of communicators that do the same thing for different ranks."""
+
+    name: str
+    role: Role | None
+    comms: Array  # Indexes into the layout.
+
+
+@dataclass(frozen=True, eq=False)
+class JobStructure:
+    """Holds what the profiler has worked out about a recorded job."""
+
+    steps: range  # From the first step's number to the last one's.
+    # These two have a value for each of the recording's operations.
+    step: Array  # NONE for one that belongs to no step.
+    follows_overlap: Array  # The compute before it ran beside the kernel before it.
+    families: tuple[RecordedFamily, ...]
+    given_names: list[str | None]  # By communicator: the name that the job gave NCCL, if any.
+    stage: Array  # By world rank. It is NONE outside a pipeline.
+    hosts: list[str]  # By node. It is empty if the nodes have no names of their own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +134,11 @@ def measurements(recording: Recording) -> list[Measurement]:
 
     An operation's duration is its shortest on any rank, since that rank waited least.
     """
-    layout, matched = recording.layout, match_tasks(recording)
+    return measurements_of(recording.layout, match_tasks(recording))
+
+
+def measurements_of(layout: Layout, matched: MatchedTasks) -> list[Measurement]:
+    """Return the `measurements` of operations that have been matched already."""
     tasks, is_alltoall = matched.tasks, matched.is_alltoall
     duration_ns = group_min(tasks["end_ns"] - tasks["start_ns"], tasks["match"])
     member = matched.by_match("member")
@@ -118,9 +157,7 @@ def measurements(recording: Recording) -> list[Measurement]:
     duration_ns = duration_ns[usable]
     keys = [key[usable] for key in (func, is_alltoall, nodes, layout.gpus_per_node[comm], size)]
     case, example = factorize(*keys)
-    order = np.lexsort((duration_ns, case))
-    counts = np.bincount(case)
-    median_ns = duration_ns[order[start_offsets(counts) + (counts - 1) // 2]]
+    median_ns = group_median(duration_ns, case, len(example))
     rows = zip(*(key[example].tolist() for key in keys), median_ns.tolist(), strict=True)
     return [
         Measurement(_measured_op(func, is_alltoall), nodes, gpus_per_node, size, time_ns)

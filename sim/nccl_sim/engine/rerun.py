@@ -1,21 +1,25 @@
-"""Turns a recording into a scenario with the same calls and gaps, on the same or another machine.
+"""Turns a recording into a scenario with the same calls and gaps, and then changes that.
 
 A trace shows only NCCL, so the dependencies are inferred by two rules. A host waited for the last
 kernel that ended before its call. A kernel waited for the last kernel that ended before its start.
 The time from that end to the call, or to the start, is kept as the rank's own gap.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
+from nccl_base.errors import Error
 from nccl_base.operations import Op
 from nccl_sim import _host
 from nccl_sim.engine import transfers
+from nccl_sim.engine.editing import capped_ns
 from nccl_sim.engine.groups import group_cummax, group_max, group_min, start_offsets
 from nccl_sim.engine.program import (
     MATCH_DEFAULTS,
+    NEVER,
     NONE,
     SEND,
     SLICED_FUNCS,
@@ -26,16 +30,50 @@ from nccl_sim.engine.program import (
     dtype_bytes,
     func_index,
 )
-from nccl_sim.engine.recording import MatchedTasks, Recording, match_tasks, measurements
+from nccl_sim.engine.recorded_compute import RecordedKernels, ready_to_run, separate_compute
+from nccl_sim.engine.recorded_faults import host_share, inject_into_recording, plan_recorded_faults
+from nccl_sim.engine.recording import (
+    JobStructure,
+    MatchedTasks,
+    Recording,
+    match_tasks,
+    measurements_of,
+)
+from nccl_sim.engine.replicas import ResizedJob, resize
 from nccl_sim.engine.scenario import Pace, Scenario, uncalibrated
 from nccl_sim.engine.stages import sender_and_receiver
 from nccl_sim.model.cost import Array
 from nccl_sim.model.layout import Layout
-from nccl_sim.model.machine import Machine
+from nccl_sim.model.machine import PRESETS, Machine, load_machine
+from nccl_sim.workload.definition import Fault
+from nccl_sim.workload.faults import Cause, PlannedFault
 
 _ROOTED_FUNCS = [func_index(op) for op in Op if op.is_rooted]
 # An action's stream is one byte.
 _MAX_STREAMS = 256
+
+
+@dataclass(frozen=True)
+class Changes:
+    """These are the ways in which the new run differs from the recorded one."""
+
+    machine: Machine | None = None
+    nodes: int | None = None
+    faults: Sequence[Fault] = ()  # They must have been validated.
+    seed: int = 0  # For the faults' draws.
+    # Each row shortens the gap before its `op` by `delay_to_remove_ns`, and
+    # `host_delay_to_remove_ns` of that comes out of the host's gap.
+    delays_to_remove: Columns | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rerun:
+    """Holds the new run's scenario, and the facts that say which assumptions it rests on."""
+
+    scenario: Scenario
+    faults: tuple[PlannedFault, ...] = ()
+    n_recorded_replicas: int | None = None  # This is set only if the job was resized.
+    host_share: float | None = None  # The hosts' share of the work that faults multiply, if any do.
 
 
 def _last_ended_by(end_ns: Array, time_ns: Array, rank: Array) -> Array:
@@ -68,7 +106,10 @@ def _shorten_gaps(
 
 
 def _infer_actions(layout: Layout, tasks: Columns) -> Columns:
-    """Make an action of each recorded kernel, with its gaps and the actions that it waited for."""
+    """Make an action of each recorded kernel, with its gaps and the actions that it waited for.
+
+    If the tasks have a `step`, the compute in the gaps gets actions of its own.
+    """
     kernel = tasks["kernel"]
     n_tasks = np.bincount(kernel)
     first_task = start_offsets(n_tasks)
@@ -83,11 +124,17 @@ def _infer_actions(layout: Layout, tasks: Columns) -> Columns:
     after_comm = _previous_in_group(action_of_kernel, member, NONE)[order]
     rank, call_ns, start_ns = layout.world_rank[member][order], call_ns[order], start_ns[order]
     end_ns = group_max(tasks["end_ns"], kernel)[order]
-    sync = _last_ended_by(end_ns, call_ns, rank)
     after_event = _last_ended_by(end_ns, start_ns, rank)
 
     def end_of(action: Array) -> Array:
         return np.where(action == NONE, 0, end_ns[action])
+
+    if "step" in tasks:
+        # Where the host's part of a gap is not known, the whole gap is taken to be the GPU's.
+        is_known = group_max(tasks["has_call"], kernel)[order] | (after_event == NONE)
+        call_ns = np.where(is_known, call_ns, np.minimum(call_ns, end_of(after_event)))
+        call_ns = group_cummax(call_ns, rank)
+    sync = _last_ended_by(end_ns, call_ns, rank)
 
     def sum_by_action(name: str) -> Array:
         return np.bincount(kernel, tasks[name]).astype(np.int64)[order]
@@ -103,7 +150,7 @@ def _infer_actions(layout: Layout, tasks: Columns) -> Columns:
             sum_by_action("host_delay_to_remove_ns"),
         )
     _, stream = np.unique(tasks["stream"][first_task], return_inverse=True)
-    return {
+    actions = {
         "rank": rank,
         "member": member[order],
         "host_ns": host_ns,
@@ -116,6 +163,10 @@ def _infer_actions(layout: Layout, tasks: Columns) -> Columns:
         "stream": stream[order] % _MAX_STREAMS,
         "flags": np.where(n_tasks[order] > 1, ActionFlag.GROUPED, 0),
     }
+    if "step" not in tasks:
+        return actions
+    step, follows = (group_max(tasks[name], kernel)[order] for name in ("step", "follows_overlap"))
+    return separate_compute(actions, RecordedKernels(call_ns, start_ns, step, follows))
 
 
 def _arrivals_ns(tasks: Columns) -> Array:
@@ -185,10 +236,9 @@ def _modelled_matches(machine: Machine, layout: Layout, matched: MatchedTasks) -
     return matches
 
 
-def _make_program(recording: Recording, machine: Machine | None) -> Program:
+def _make_program(recording: Recording, matched: MatchedTasks, machine: Machine | None) -> Program:
     """Turn the whole recording into one long step."""
-    layout, matched = recording.layout, match_tasks(recording)
-    tasks = matched.tasks
+    layout, tasks = recording.layout, matched.tasks
     origin_ns = first_call_ns(recording)
     for name in ("call_ns", "start_ns", "end_ns"):
         tasks[name] = tasks[name] - origin_ns
@@ -238,25 +288,102 @@ def _with_delays_to_remove(recording: Recording, delays: Columns) -> Recording:
     return replace(recording, ops=ops | added)
 
 
-def rerun(
-    recording: Recording, machine: Machine | None, delays_to_remove: Columns | None = None
-) -> Scenario:
+def _uses_network(layout: Layout, matched: MatchedTasks) -> Array:
+    """Mark the matches whose time depends on the network between nodes."""
+    member, func, peer = map(matched.by_match, ("member", "func", "peer"))
+    crosses = transfers.crosses_nodes(layout, *sender_and_receiver(layout, member, func, peer))
+    is_single_send = (func >= SEND) & ~matched.is_alltoall
+    return np.where(is_single_send, crosses, layout.n_nodes[layout.comm[member]] > 1)
+
+
+def _rescaled_matches(
+    model: Machine, layout: Layout, matched: MatchedTasks, job: ResizedJob
+) -> Columns:
+    """Change a resized job's recorded transfers as much as the model's times change.
+
+    A time that was measured within a node says nothing about the network, nor the other way round.
+    So a transfer that moves from one to the other takes the model's own time. The network never
+    makes it faster than it was within a node.
+    """
+    recorded, source = job.program.matches, job.recorded_match
+    before_ns = _modelled_matches(model, layout, matched)["transfer_ns"][source]
+    after = _modelled_matches(model, job.layout, job.matched)
+    recorded_ns, after_ns = recorded["transfer_ns"], after["transfer_ns"]
+    used_network = _uses_network(layout, matched)[source]
+    uses_network = _uses_network(job.layout, job.matched)
+    transfer_ns = np.select(
+        [uses_network & ~used_network, used_network & ~uses_network],
+        [np.maximum(recorded_ns, after_ns), np.minimum(recorded_ns, after_ns)],
+        capped_ns(np.rint(recorded_ns * (after_ns / np.maximum(before_ns, 1)))),
+    )
+    is_changed = (after_ns != before_ns) | (uses_network != used_network)
+    after |= {"transfer_ns": transfer_ns, "n_parties": recorded["n_parties"]}
+    return {name: np.where(is_changed, after[name], recorded[name]) for name in recorded}
+
+
+def _with_ends_in_proportion(before: Program, after: Program) -> Program:
+    """Let a task that ended before its match keep its share of the transfer's new time."""
+    match = before.tasks["match"]
+    before_ns, after_ns = (each.matches["transfer_ns"][match] for each in (before, after))
+    ratio = np.where(after_ns == NEVER, 1, after_ns / np.maximum(before_ns, 1))
+    early_ns = capped_ns(np.rint(before.tasks["early_ns"] * ratio))
+    return replace(after, tasks=after.tasks | {"early_ns": early_ns})
+
+
+def _scenario(layout: Layout, program: Program, unprofiled: frozenset[int]) -> Scenario:
+    # The recorded gaps already include the fixed costs, and the noise.
+    pace = Pace(call_ns=0, launch_ns=0, gap_ns=0, jitter=0)
+    return Scenario(layout=layout, pace=pace, programs=[program], unprofiled=unprofiled)
+
+
+def _ranks_with(faults: Sequence[PlannedFault], cause: Cause) -> frozenset[int]:
+    return frozenset(rank for each in faults if each.cause is cause for rank in each.ranks or ())
+
+
+def rerun(recording: Recording, changes: Changes, structure: JobStructure | None = None) -> Rerun:
     """Make a scenario that runs a recording again. With no machine, transfers keep their times.
 
-    Each row of `delays_to_remove` shortens the gap before its `op` by `delay_to_remove_ns`, and
-    `host_delay_to_remove_ns` of that comes out of the host's gap.
+    A change of machine, nodes or faults needs the job's `structure`.
     """
-    if delays_to_remove is not None:
-        recording = _with_delays_to_remove(recording, delays_to_remove)
-    outside_range = {}
-    if machine is not None:
-        cases = [(m.op, m.nodes, m.gpus_per_node, m.bytes) for m in measurements(recording)]
-        outside_range = uncalibrated(machine, cases)
-    return Scenario(
-        layout=recording.layout,
-        # The recorded gaps already include these costs.
-        pace=Pace(call_ns=0, launch_ns=0, gap_ns=0, jitter=0),
-        programs=[_make_program(recording, machine)],
-        unprofiled=recording.unprofiled,
-        uncalibrated=outside_range,
+    if changes.delays_to_remove is not None:
+        recording = _with_delays_to_remove(recording, changes.delays_to_remove)
+    if structure is not None:
+        added = {"step": structure.step, "follows_overlap": structure.follows_overlap}
+        recording = replace(recording, ops=recording.ops | added)
+    layout, matched, machine = recording.layout, match_tasks(recording), changes.machine
+    program = _make_program(recording, matched, machine)
+    if structure is None:
+        return Rerun(_scenario(layout, program, recording.unprofiled))
+
+    model = machine or load_machine(str(PRESETS / "h100.toml"))
+    n_recorded_replicas = None
+    if changes.nodes is not None and changes.nodes != layout.node.max() + 1:
+        job = resize(recording, structure, matched, program, changes.nodes)
+        if machine is None:
+            matches = _rescaled_matches(model, layout, matched, job)
+        else:
+            matches = _modelled_matches(machine, job.layout, job.matched)
+            matches["n_parties"] = job.program.matches["n_parties"]
+        program = _with_ends_in_proportion(job.program, replace(job.program, matches=matches))
+        layout, matched, structure = job.layout, job.matched, job.structure
+        n_recorded_replicas = job.n_recorded_replicas
+    faults = plan_recorded_faults(changes.faults, changes.seed, layout, structure)
+    share = host_share(program, faults)
+    if faults:
+        faulty = inject_into_recording(program, faults, changes.seed, model, layout)
+        program = _with_ends_in_proportion(program, faulty)
+
+    unprofiled = recording.unprofiled | _ranks_with(faults, Cause.MISSING_RANKS)
+    if len(unprofiled) == len(layout.node):
+        raise Error("with every rank missing there would be no trace. Spare one.")
+    scenario = replace(
+        _scenario(layout, ready_to_run(program), unprofiled),
+        dying_ranks=_ranks_with(faults, Cause.DEAD),
+        has_overrun_fault=bool(_ranks_with(faults, Cause.OVERRUN)),
     )
+    if machine is not None:
+        cases = [
+            (m.op, m.nodes, m.gpus_per_node, m.bytes) for m in measurements_of(layout, matched)
+        ]
+        scenario = replace(scenario, uncalibrated=uncalibrated(machine, cases))
+    return Rerun(scenario, faults, n_recorded_replicas, share)

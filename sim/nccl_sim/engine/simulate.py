@@ -73,6 +73,9 @@ class Simulated:
     recorded_duration_ns: int | None = None
     change: float | None = None
     without_straggler: str | None = None
+    # These two are set when a trace is run on another number of nodes, or with faults.
+    nodes: int | None = None
+    faults: tuple[str, ...] = ()  # The kind of each.
     live: Live | None = None
     # These two are set when the run imitates a release of NCCL.
     nccl: str | None = None

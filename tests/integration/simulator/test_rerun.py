@@ -73,9 +73,9 @@ def test_an_imperfect_trace_runs_again(tmp_path, keys, machine):
     assert abs(result.change) < (0.06 if machine else 0.001)
 
 
-def test_a_trace_takes_none_of_a_workloads_options(replay):
-    done = cli("simulate", replay(LATE_HOST).path, "--nodes", 4)
-    assert (done.returncode, "only a workload takes nodes" in done.stderr) == (2, True)
+def test_a_trace_keeps_its_own_steps(replay):
+    done = cli("simulate", replay(LATE_HOST).path, "--steps", 4)
+    assert (done.returncode, "only a workload takes steps" in done.stderr) == (2, True)
 
 
 def test_a_small_send_stays_eager_where_clocks_disagree(tmp_path):
