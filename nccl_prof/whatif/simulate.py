@@ -9,12 +9,14 @@ from typing import Any
 from nccl_base.errors import Error
 from nccl_base.trace_folders import is_trace
 from nccl_sim.engine.simulate import PluginLike, Simulated, run_scenario, simulate_workload
-from nccl_sim.model.machine import load_machine
+from nccl_sim.model.machine import Machine, load_machine, with_settings
 from nccl_sim.workload.definition import Workload
 from nccl_sim.workload.layers import SHIPPED, WorkloadLike
 from nccl_sim.workload.plan import FaultLike
+from nccl_sim.workload.settings import merge_options, sort_settings
 
 _Path = str | os.PathLike[str]
+_KEYS_OF_A_TRACE = ("machine", "nodes", "seed")
 
 
 def holds_logs(path: Path) -> bool:
@@ -47,6 +49,17 @@ def _refuse_for_live_run(
         raise Error("a live run takes its times from this machine. Leave out --machine.")
     if nccl is not None:
         raise Error("only a run in virtual time can imitate a release. Leave out --nccl.")
+
+
+def _machine_of_rerun(name: _Path | None, settings: Mapping[str, Any]) -> Machine | None:
+    if name is not None:
+        return with_settings(load_machine(os.fspath(name)), settings)
+    if settings:
+        raise Error(
+            f"{min(settings)} is a key of a machine, and a trace has none. Add --machine h100, or "
+            "a file from `nccl-prof calibrate`."
+        )
+    return None
 
 
 def simulate(
@@ -100,18 +113,20 @@ def simulate(
         return simulate_live(workload, output, device=device or "cpu", **shared_options)
     if live:
         raise Error(f"{workload} is a trace, and only a workload can be run live.")
-    if given := [name for name, value in overrides.items() if value is not None]:
-        raise Error(
-            f"only a workload takes {given[0]}. A trace runs as it was, or on another machine."
-        )
+    changed = sort_settings(settings)
+    given = merge_options(overrides | {"machine": machine}, changed)
+    if others := [key for key in (*given, *changed.model) if key not in _KEYS_OF_A_TRACE]:
+        raise Error(f"only a workload takes {others[0]}. A trace keeps its own, so leave it out.")
     if output is not None and Path(output).resolve() == Path(workload).resolve():
         raise Error(f"the output is {workload} itself. Name another folder.")
 
-    from nccl_prof.whatif.rerun import Changes, rerun_trace
+    from nccl_prof.whatif.rerun import WhatIf, rerun_trace
 
-    changes = Changes(
-        machine=load_machine(os.fspath(machine)) if machine is not None else None,
+    changes = WhatIf(
+        machine=_machine_of_rerun(given.get("machine"), changed.machine),
+        nodes=given.get("nodes"),
         faults=faults,
+        seed=given.get("seed"),
         without_straggler=without_straggler,
     )
     play = partial(run_scenario, output=output, plugin=plugin, abi=abi, events=events, nccl=nccl)

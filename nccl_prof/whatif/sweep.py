@@ -25,6 +25,7 @@ class SweepRow:
     duration_ns: int
     step_ns: int | None
     change: float | None  # Of `step_ns` from the first row's, as a fraction.
+    hung: bool
     communication_share: float | None
     bottleneck: str | None
 
@@ -47,6 +48,7 @@ def _row(settings: dict[str, Any], result: Simulated, first: Simulated) -> Sweep
         duration_ns=result.duration_ns,
         step_ns=result.step_ns,
         change=result.step_ns / first.step_ns - 1 if result.step_ns and first.step_ns else None,
+        hung=bool(result.hung_ranks),
         communication_share=result.communication_share,
         bottleneck=result.bottleneck.resource if result.bottleneck else None,
     )

@@ -20,7 +20,8 @@ _SIMILAR_SLOWDOWN_RATIO = 2
 
 def link_number(index: MemberIndex, worker: Array, to_worker: Array) -> Array:
     """Give each pair of workers a number. `to_worker` is -1 where the receiver is not known."""
-    return worker * (index.n_workers + 1) + to_worker + 1
+    number: Array = worker * (index.n_workers + 1) + to_worker + 1
+    return number
 
 
 def _hosts_at_ends(index: MemberIndex, link: Array) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ from nccl_sim.workload.steps import Item, walk_items
 
 # A slow channel or link gets this factor if it has neither a delay nor a factor.
 _DEFAULT_FACTOR = 2.0
-_SCHEDULE_KEYS = ("from_step", "until_step", "every", "lasts", "probability")
+SCHEDULE_KEYS = ("from_step", "until_step", "every", "lasts", "probability")
 # With no schedule, these start halfway, so that the trace shows the job before and after.
 _KINDS_THAT_START_HALFWAY = (FaultKind.HANG, FaultKind.SLOWDOWN)
 # A separator counts only before a key, so that "rank=0,4-7" stays in one piece.
@@ -126,11 +126,11 @@ class FaultContext:
 
     comms: dict[str, CommFamily]
     items: tuple[Item, ...]
-    nodes: int
-    gpus_per_node: int
+    node: Array  # Each world rank's node.
     n_ranks: int  # How many ranks a fault may name. A live job may have fewer.
-    n_steps: int
-    links: Links | None = None  # None if the transfers' times do not come from a machine.
+    n_steps: int  # One more than the last step's number.
+    links: Links | None  # None if the transfers' times do not come from a machine.
+    first_step: int = 0  # A recorded job's labels may begin later.
 
 
 @dataclass(frozen=True)
@@ -177,6 +177,8 @@ class PlannedFault:
     bytes: int | None
     schedule: Schedule
     links: tuple[int, ...] = ()  # The links that a slow NIC or a slow switch slows.
+    # A recorded job is one program of many steps. These are the ones in which the fault happens.
+    active_steps: Array | None = None
 
     def never_strikes_error(self) -> Error:
         """Make the error for a fault that the seed leaves out of every step."""
@@ -230,7 +232,7 @@ def plan_fault(fault: Fault, place: Place, job: FaultContext) -> PlannedFault:
         factor=fault.factor or (_DEFAULT_FACTOR if fault.delay is None else 1),
         spread=fault.spread or 0,
         bytes=None if fault.bytes is None else int(fault.bytes),
-        schedule=_plan_schedule(fault, place, job.n_steps),
+        schedule=_plan_schedule(fault, place, job.n_steps, job.first_step),
         links=_slowed_links(fault, place, job, ranks),
     )
 
@@ -242,7 +244,7 @@ def _check_keys(fault: Fault, place: Place, kind: FaultKind, cause: Cause | None
     allowed += [key for alternatives in keys.needed for key in alternatives]
     allowed += keys.optional
     if keys.has_schedule:
-        allowed += [key for key in _SCHEDULE_KEYS if key not in allowed]
+        allowed += [key for key in SCHEDULE_KEYS if key not in allowed]
     description = kind.value if cause is None else f"{kind.value} with cause {cause.value}"
     allow_only(allowed, fault, place, description)
     for alternatives in keys.needed:
@@ -261,8 +263,8 @@ def _named_ranks(fault: Fault, place: Place, job: FaultContext) -> tuple[int, ..
     if fault.rank is not None:
         raise place.error("it has both rank and node. Keep one.", "node")
     with place.checking("node"):
-        node = _parse_index(fault.node, "node", job.nodes)
-    return tuple(range(node * job.gpus_per_node, (node + 1) * job.gpus_per_node))
+        node = _parse_index(fault.node, "node", int(job.node.max()) + 1)
+    return tuple(np.flatnonzero(job.node == node).tolist())
 
 
 def _ranks_of_stage(fault: Fault, place: Place, pipeline: CommFamily) -> tuple[int, ...] | None:
@@ -318,14 +320,14 @@ def _pipeline_comm(place: Place, job: FaultContext) -> CommFamily:
     raise place.error(f'{problem}. Name the pipeline\'s communicator, as in comm = "pp".')
 
 
-def _plan_schedule(fault: Fault, place: Place, n_steps: int) -> Schedule:
-    first = fault.from_step or 0
-    if first >= n_steps:
-        problem = f"there is no step {first}. The workload's are 0 to {n_steps - 1}."
+def _plan_schedule(fault: Fault, place: Place, n_steps: int, first_step: int) -> Schedule:
+    first = first_step if fault.from_step is None else fault.from_step
+    if not first_step <= first < n_steps:
+        problem = f"there is no step {first}. The job's are {first_step} to {n_steps - 1}."
         raise place.error(problem, "from_step")
-    has_schedule = any(key in _SCHEDULE_KEYS for key in given_keys(fault))
+    has_schedule = any(key in SCHEDULE_KEYS for key in given_keys(fault))
     if fault.kind in _KINDS_THAT_START_HALFWAY and not has_schedule:
-        first = n_steps // 2
+        first = (first_step + n_steps) // 2
     until = n_steps
     if fault.until_step is not None:
         with place.checking("until_step"):

@@ -17,7 +17,7 @@ from nccl_sim.workload.comms import CommFamily, plan_comms
 from nccl_sim.workload.definition import Comm, Fault, Model, NoiseKind, Step
 from nccl_sim.workload.faults import FaultContext, PlannedFault, parse_fault_option, plan_fault
 from nccl_sim.workload.layers import Layer, Layers, WorkloadLike, read_layers
-from nccl_sim.workload.settings import Settings, sort_settings
+from nccl_sim.workload.settings import Settings, merge_options, sort_settings
 from nccl_sim.workload.steps import Item, StepPlanner, count_items_and_calls
 from nccl_sim.workload.training.config import ModelKeys, Training
 from nccl_sim.workload.training.steps import comms_of, not_modelled, steps_of
@@ -76,10 +76,8 @@ def read_workload(
     settings: Settings,
 ) -> Layers:
     """Read a workload. `overrides` and `settings` replace its keys, and the faults add to its."""
-    given = {key: value for key, value in overrides.items() if value is not None}
-    if twice := given.keys() & settings.job.keys():
-        raise Error(f"{min(twice)} is set twice. Keep one.")
-    return read_layers(workload, {**given, **settings.job, "fault": _fault_tables(extra_faults)})
+    given = merge_options(overrides, settings)
+    return read_layers(workload, {**given, "fault": _fault_tables(extra_faults)})
 
 
 def make_plan(
@@ -106,9 +104,10 @@ def make_plan(
     if not job.steps:
         raise place.error('it has no [[step]]. Add one with op = "AllReduce" and bytes = "1MiB".')
     machine = with_settings(_load_machine(layers.find("machine")), changes.machine)
-    links = links_of(machine, np.arange(n_ranks) // job.gpus_per_node)
+    node = np.arange(n_ranks) // job.gpus_per_node
+    links = links_of(machine, node)
     items = StepPlanner(comms).plan(job.steps, layers.find("step").place)
-    context = FaultContext(comms, items, job.nodes, job.gpus_per_node, n_ranks, n_steps, links)
+    context = FaultContext(comms, items, node, n_ranks, n_steps, links)
     plan = Plan(
         machine=machine,
         nodes=job.nodes,

@@ -51,3 +51,11 @@ def sort_settings(given: Mapping[str, Any] | None) -> Settings:
             raise Error(f"{name} is set twice. Keep one.")
         table[name] = value
     return settings
+
+
+def merge_options(options: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Return the keys of the job that are given, as options such as --nodes or as settings."""
+    given = {key: value for key, value in options.items() if value is not None}
+    if twice := given.keys() & settings.job.keys():
+        raise Error(f"{min(twice)} is set twice. Keep one.")
+    return given | settings.job
