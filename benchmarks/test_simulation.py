@@ -51,3 +51,19 @@ def test_16384_ranks_fit_in_4_gb(simulate, steps):
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "3d", "moe"])
 def test_16384_ranks_of_a_shipped_workload_fit_in_4_gb(simulate, name):
     assert simulate(16_384, 6, name)[1] < 4e9
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "llama3-405b",
+        "llama3-405b --set nodes_per_leaf=32 --set rails=8 --set oversubscription=4",
+        "llama3-8b --nodes 16384 --set fsdp=1",
+        "ddp --nodes 16384",
+    ],
+)
+def test_one_step_of_a_very_large_job_with_no_trace(arguments, tell):
+    seconds, peak = best_of(1, "simulate", *arguments.split(), "--steps", "1", "--no-trace")
+    tell(f"{arguments}: {seconds:.1f} s, {peak / 1e9:.2f} GB")
+    assert seconds < 30
+    assert peak < 4e9
