@@ -7,13 +7,14 @@
 namespace ncclprof::sim {
 namespace {
 
-// A link that is asked for exactly its capacity must not count as overloaded because of rounding.
+// This is well above the relative error of a sum of rates.
 constexpr double kTolerance = 1e-9;
 // Solving after every start and end takes quadratic time. So when the running flows' paths are longer than this in
 // all, changes are collected and solved together. Until then a new flow waits, and freed capacity stays unused.
 constexpr size_t kMaxUsesSolvedAtOnce = 20'000;
 // A change is then put off by at most this share of the time of the flow that caused it.
 constexpr double kMaxPostponement = 0.005;
+constexpr size_t kMinEndedUsersToDrop = 16;
 // Longer times are cut to this so that sums cannot overflow. The simulation refuses a job that runs so long.
 constexpr double kLatestNs = 0x1p61;
 
@@ -26,7 +27,7 @@ int64_t time_alone_ns(const Flow& flow) { return time_after(0, flow.bytes / flow
 
 }  // namespace
 
-bool FlowSolver::is_overloaded(const Link& link) { return link.demand > link.capacity * (1 + kTolerance); }
+bool is_overload(double demand, double capacity) { return demand > capacity * (1 + kTolerance); }
 
 int32_t FlowSolver::create() {
   if (unused_ids_.empty()) {
@@ -37,6 +38,11 @@ int32_t FlowSolver::create() {
   unused_ids_.pop_back();
   flows_[id].flow.path.clear();
   return id;
+}
+
+void FlowSolver::drop_ended_users(Link& link) {
+  const auto has_ended = [&](const User& user) { return flows_[user.flow].serial != user.serial; };
+  link.users.erase(std::remove_if(link.users.begin(), link.users.end(), has_ended), link.users.end());
 }
 
 void FlowSolver::list_link(int32_t link) {
@@ -60,10 +66,13 @@ void FlowSolver::start(int32_t id) {
   state.lowest_rate = flow.max_rate;
   n_uses_ += flow.path.size();
   for (int32_t index = 0; index < static_cast<int32_t>(flow.path.size()); ++index) {
-    LinkUse& use = flow.path[index];
+    const LinkUse& use = flow.path[index];
     Link& link = links_[use.link];
-    use.slot = static_cast<int32_t>(link.users.size());
-    link.users.push_back({id, index});
+    if (link.users.size() > (2 * size_t{link.n_running}) + kMinEndedUsersToDrop) {
+      drop_ended_users(link);
+    }
+    link.users.push_back({id, index, state.serial});
+    ++link.n_running;
     link.demand += use.weight * flow.max_rate;
     if (is_overloaded(link)) {
       flow.bottleneck = use.link;
@@ -98,17 +107,18 @@ void FlowSolver::finish(int32_t id) {
       frees_capacity = true;
       list_link(use.link);
     }
-    const User moved = link.users[use.slot] = link.users.back();
-    flows_[moved.flow].flow.path[moved.use].slot = use.slot;
-    link.users.pop_back();
-    // An idle link starts again from exactly 0, so that rounding errors do not add up.
-    link.demand = link.users.empty() ? 0 : link.demand - (use.weight * flow.max_rate);
+    link.demand -= use.weight * flow.max_rate;
+    if (--link.n_running == 0) {
+      link.users.clear();
+      link.demand = 0;  // It starts again from exactly 0, so that rounding errors do not add up.
+    }
   }
   if (frees_capacity) {
     request_solve(now_ns_ - flow.start_ns);
   }
   n_uses_ -= flow.path.size();
   flow.delay_ns = flow.bottleneck == kNone ? 0 : std::max<int64_t>(now_ns_ - flow.start_ns - time_alone_ns(flow), 0);
+  ++flows_[id].serial;
   unused_ids_.push_back(id);
 }
 
@@ -141,6 +151,7 @@ void FlowSolver::gather_affected_flows() {
   // NOLINTNEXTLINE(modernize-loop-convert): the list grows during the loop.
   for (size_t next = 0; next < listed_links_.size(); ++next) {
     Link& link = links_[listed_links_[next]];
+    drop_ended_users(link);
     link.spare = link.capacity;
     link.rising_weight = 0;
     for (const User& user : link.users) {

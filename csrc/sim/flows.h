@@ -19,15 +19,16 @@
 
 namespace ncclprof::sim {
 
+// Returns whether more is asked of a link than it can carry. An excess that rounding could explain does not count.
+bool is_overload(double demand, double capacity);
+
 // One link on a flow's path.
 struct LinkUse {
   int32_t link = 0;
   int32_t sender = kNone;  // The world rank that sends the data. The solver does not read it.
   double weight = 1;       // The flow takes its rate times this much of the link's capacity.
-  // The solver sets these two. The first is the most that was asked of the link, over its capacity, while it was
-  // overloaded.
+  // The solver sets this to the most that was asked of the link, over its capacity, while it was overloaded.
   float peak_load = 0;
-  int32_t slot = 0;  // Its place in the link's list of users.
 };
 
 struct Flow {
@@ -63,12 +64,15 @@ class FlowSolver {
  private:
   struct User {
     int32_t flow;
-    int32_t use;  // An index into the flow's path.
+    int32_t use;      // An index into the flow's path.
+    uint32_t serial;  // That of the flow when it started.
   };
   struct Link {
+    // Flows that have ended stay in this list for a while, since finding them at once would miss the cache.
     std::vector<User> users;
     double capacity = 0;
     double demand = 0;  // What its flows would take at their maximum rates.
+    uint32_t n_running = 0;
     bool is_listed = false;
     // These two are used while solving: the capacity that is left, and the weight of the flows that still rise.
     double spare = 0;
@@ -80,11 +84,13 @@ class FlowSolver {
     int64_t updated_ns = 0;  // When `bytes_left` was right.
     double lowest_rate = 0;
     uint32_t version = 0;  // This changes with the rate, and makes the earlier entries of `ends_` stale.
+    uint32_t serial = 0;   // This counts the flows that have had this id and ended.
     bool is_rising = false;
   };
   using End = std::tuple<int64_t, int32_t, uint32_t>;  // A time, a flow and its version.
 
-  static bool is_overloaded(const Link& link);
+  static bool is_overloaded(const Link& link) { return is_overload(link.demand, link.capacity); }
+  void drop_ended_users(Link& link);
   void list_link(int32_t link);
   void request_solve(int64_t duration_ns);
   void set_rate(int32_t id, double rate);

@@ -134,7 +134,7 @@ void Network::route_collective(int32_t running, const Match& match, const std::v
   }
 }
 
-void Network::start(Transfer transfer, const Match& match, const std::vector<Party>& parties) {
+void Network::add(Transfer transfer, const Match& match, const std::vector<Party>& parties, int64_t start_ns) {
   if (unused_running_.empty()) {
     unused_running_.push_back(static_cast<int32_t>(running_.size()));
     running_.emplace_back();
@@ -160,13 +160,24 @@ void Network::start(Transfer transfer, const Match& match, const std::vector<Par
     flow.max_rate = channel_bytes / static_cast<double>(match.data_ns);
     // Noise makes a flow longer or shorter, and leaves its rate as it is.
     flow.bytes = flow.max_rate * static_cast<double>(transfer.data_ns);
-    solver_.start(id);
+    starts_.emplace(start_ns, id);
   }
   running_[running] = {std::move(transfer), static_cast<int32_t>(new_flows_.size())};
 }
 
-std::optional<Network::Transfer> Network::advance(int64_t until_ns) {
-  for (int32_t id = solver_.advance(until_ns); id != kNone; id = solver_.advance(until_ns)) {
+// Starts flows at their times, until one ends. Returns kNone if none is left.
+int32_t Network::next_ended_flow() {
+  for (; !starts_.empty(); starts_.pop()) {
+    if (const int32_t id = solver_.advance(starts_.top().first); id != kNone) {
+      return id;
+    }
+    solver_.start(starts_.top().second);
+  }
+  return solver_.advance(kNever);
+}
+
+std::optional<Network::Transfer> Network::advance() {
+  for (int32_t id = next_ended_flow(); id != kNone; id = next_ended_flow()) {
     const Flow& flow = solver_.flow(id);
     Running& running = running_[owners_[id].running];
     if (flow.delay_ns > 0) {

@@ -10,7 +10,9 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <queue>
 #include <utility>
 #include <vector>
 
@@ -69,12 +71,14 @@ class Network {
 
   // Starts a new program at time 0, with these links slowed.
   void restart(const std::vector<SlowLink>& slow_links);
-  [[nodiscard]] int64_t now_ns() const { return solver_.now_ns(); }
-  // Starts a transfer's flows now.
-  void start(Transfer transfer, const Match& match, const std::vector<Party>& parties);
-  // Moves time on until all flows of some transfer have ended, and returns it. Returns nothing at `until_ns`.
-  std::optional<Transfer> advance(int64_t until_ns);
+  // Adds a transfer that starts at `start_ns`, or now if that has passed.
+  void add(Transfer transfer, const Match& match, const std::vector<Party>& parties, int64_t start_ns);
+  // Moves time on until all flows of some transfer have ended, and returns it. Returns nothing if none is left.
+  std::optional<Transfer> advance();
+  // Counts the time of a transfer that nothing can delay, in place of adding it.
+  void count_alone(const Transfer& transfer) { count(transfer, Flow{}); }
 
+  [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const TransferTimes& times() const { return times_; }
 
  private:
@@ -93,6 +97,7 @@ class Network {
   void route_send(int32_t running, const Match& match, const std::vector<Party>& parties);
   void route_collective(int32_t running, const Match& match, const std::vector<Party>& parties);
   [[nodiscard]] int32_t world_rank_of_peer(int32_t member, int32_t peer) const;
+  int32_t next_ended_flow();
   void count(const Transfer& transfer, const Flow& last_flow);
 
   Topology topology_;
@@ -101,8 +106,10 @@ class Network {
   std::vector<SlowLink> slow_links_;
   std::vector<Running> running_;
   std::vector<int32_t> unused_running_;
-  std::vector<Owner> owners_;       // Indexed by flow.
-  std::vector<int32_t> new_flows_;  // The flows of the transfer that is being started.
+  std::vector<Owner> owners_;                 // Indexed by flow.
+  std::vector<int32_t> new_flows_;            // The flows of the transfer that is being added.
+  using Start = std::pair<int64_t, int32_t>;  // A time and a flow.
+  std::priority_queue<Start, std::vector<Start>, std::greater<>> starts_;
   TransferTimes times_;
 };
 

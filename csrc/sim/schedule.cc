@@ -1,12 +1,11 @@
 #include "sim/schedule.h"
 
 #include <algorithm>
-#include <functional>
-#include <queue>
 #include <stdexcept>
 #include <utility>
 
 #include "abi/vocabulary.h"
+#include "sim/contention.h"
 
 namespace ncclprof::sim {
 namespace {
@@ -100,8 +99,8 @@ int32_t Timeline::stage_end(const Action& action, int32_t first) const {
   return end;
 }
 
-// The scheduling of one program. It keeps a stack of the kernels that can advance, and a queue of the transfers that
-// have yet to start on the network.
+// The scheduling of one program. It keeps a stack of the kernels that can advance, and lets the network's time
+// pass whenever that is empty.
 class Scheduler::Pass {
  public:
   Pass(Scheduler& scheduler, Timeline& timeline)
@@ -109,6 +108,7 @@ class Scheduler::Pass {
         network_(&scheduler.network_),
         timeline_(&timeline),
         program_(&timeline.program),
+        has_contention_(may_overload_a_link(*program_, network_->topology())),
         kernels_(program_->actions.size()),
         participants_(program_->tasks.size()),
         rendezvous_(program_->matches.size()) {
@@ -262,31 +262,27 @@ class Scheduler::Pass {
       return;
     }
     if (match.data_ns > 0 && match.transfer_ns != kNever) {
-      starts_.emplace(rendezvous.last_arrival_ns, task.match);
+      add_to_network(task.match);
     } else {
       end_match(task.match);
     }
   }
 
-  // Goes on to the next start or end of a transfer on the network. Returns false if there is none.
+  // Goes on to the next end of a transfer on the network. Returns false if there is none.
   bool advance_network() {
-    if (auto ended = network_->advance(starts_.empty() ? kNever : starts_.top().first)) {
-      if (!ended->delays.empty()) {
-        timeline_->link_delays.resize(program_->matches.size());
-        timeline_->link_delays[ended->match] = std::move(ended->delays);
-      }
-      end_match(ended->match);
-      return true;
-    }
-    if (starts_.empty()) {
+    auto ended = network_->advance();
+    if (!ended) {
       return false;
     }
-    start_on_network(starts_.top().second);
-    starts_.pop();
+    if (!ended->delays.empty()) {
+      timeline_->link_delays.resize(program_->matches.size());
+      timeline_->link_delays[ended->match] = std::move(ended->delays);
+    }
+    end_match(ended->match);
     return true;
   }
 
-  void start_on_network(int32_t index) {
+  void add_to_network(int32_t index) {
     const Match& match = program_->matches[index];
     double n_ranks = 0;
     parties_.clear();
@@ -297,7 +293,13 @@ class Scheduler::Pass {
     }
     const int64_t data_ns = timeline_->noise.transfer_ns(index, match.data_ns);
     const int64_t latency_ns = std::max<int64_t>(match.transfer_ns - match.data_ns, 0);
-    network_->start({index, n_ranks, data_ns, latency_ns, match.limit}, match, parties_);
+    Network::Transfer transfer{index, n_ranks, data_ns, latency_ns, match.limit};
+    if (!has_contention_) {
+      network_->count_alone(transfer);
+      end_match(index);
+      return;
+    }
+    network_->add(std::move(transfer), match, parties_, rendezvous_[index].last_arrival_ns);
   }
 
   void end_match(int32_t index) {
@@ -347,13 +349,12 @@ class Scheduler::Pass {
   Network* network_;
   Timeline* timeline_;
   const Program* program_;
+  bool has_contention_;
   std::vector<Host> hosts_;
   std::vector<Kernel> kernels_;
   std::vector<Participant> participants_;
   std::vector<Rendezvous> rendezvous_;
   std::vector<int32_t> runnable_;
-  using Start = std::pair<int64_t, int32_t>;  // A time and a match.
-  std::priority_queue<Start, std::vector<Start>, std::greater<>> starts_;
   std::vector<Network::Party> parties_;  // Scratch space.
 };
 

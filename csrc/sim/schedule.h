@@ -2,7 +2,7 @@
 //
 // Each host issues its actions in order. A kernel starts once the kernels that it depends on have ended, and a
 // transfer starts once every task of its match has arrived. The scheduler advances whatever can advance until
-// nothing can. Only then does it let the Network's time pass, up to the next start or end of a transfer, since when a
+// nothing can. Only then does it let the Network's time pass, up to the next end of a transfer, since when a
 // transfer ends depends on all that share its links. Whatever is left at the end has hung, and its times stay kNever.
 // No plugin is called here.
 #pragma once

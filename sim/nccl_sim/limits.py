@@ -27,6 +27,7 @@ MAX_DEPTH = 6
 MAX_ITEMS_IN_STEP = 100_000
 # The calls are summed over all ranks. A step is held in memory, at about 400 bytes for each call.
 MAX_CALLS_IN_STEP = 8_000_000
+MAX_CALLS_IN_STEP_WITHOUT_TRACE = 10_000_000
 # This many calls take about an hour to simulate, and make 50 GB of trace.
 MAX_CALLS = 1_000_000_000
 MAX_LAYERS = 10_000

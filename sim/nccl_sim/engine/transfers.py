@@ -137,7 +137,7 @@ def send_matches(
         limit=np.where(is_alltoall, alltoall.limit, single.limit),
     )
     links = {name: column[case] for name, column in links.items()}
-    links["nvlink_bytes"][sender == receiver] = 0
+    links["data_ns"][sender == receiver] = 0  # A send to self crosses no link.
 
     # Each round takes the next free channels, and starts again from channel 0 when they run out.
     rounds = p2p_round(layout, sender, receiver)

@@ -245,6 +245,7 @@ def _size_problem(plan: Plan, job: Job, is_profiled: bool) -> str | None:
     n_members = sum(family.ranks.size for family in plan.comms.values())
     max_ranks = limits.MAX_RANKS if is_profiled else limits.MAX_RANKS_WITHOUT_TRACE
     max_members = limits.MAX_MEMBERS if is_profiled else limits.MAX_MEMBERS_WITHOUT_TRACE
+    max_calls = limits.MAX_CALLS_IN_STEP if is_profiled else limits.MAX_CALLS_IN_STEP_WITHOUT_TRACE
     if job.model:
         fewer_items, fewer_calls = "Lower batch, or raise micro_batch", "Lower batch or the ranks"
     else:
@@ -253,7 +254,7 @@ def _size_problem(plan: Plan, job: Job, is_profiled: bool) -> str | None:
         (plan.n_ranks, max_ranks, "ranks", "Use fewer"),
         (n_members, max_members, "ranks over all communicators", "Use fewer"),
         (n_items, limits.MAX_ITEMS_IN_STEP, "items in a step", fewer_items),
-        (n_calls, limits.MAX_CALLS_IN_STEP, "calls in a step", fewer_calls),
+        (n_calls, max_calls, "calls in a step", fewer_calls),
         (n_calls * plan.n_steps, limits.MAX_CALLS, "calls in all", "Lower steps"),
     ):
         if amount > limit:

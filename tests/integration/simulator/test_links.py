@@ -69,9 +69,26 @@ def test_a_lone_operation_takes_the_time_that_the_model_predicts(tmp_path, seed)
     (predicted,) = nccl_prof.predict(
         machine, op=op, nodes=nodes, gpus_per_node=gpus, bytes=size
     ).rows
+    # Switches make the scheduler follow every flow, which it otherwise knows to be needless.
+    followed = nccl_prof.simulate(job, machine=machine, settings={"nodes_per_leaf": 32})
+    assert followed.duration_ns == result.duration_ns
     launch_ns = 30_000
     assert result.duration_ns == pytest.approx(launch_ns + predicted.duration_ns, abs=2)
     assert result.bottleneck.delay_share == 0
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "3d", "1f1b", "moe"])
+def test_switches_that_are_never_the_limit_change_nothing(name):
+    with_switches = duration_ns(name, steps=3, settings={"nodes_per_leaf": 2})
+    assert with_switches == duration_ns(name, steps=3)
+
+
+def test_sends_of_one_group_share_their_nic():
+    def job(n_peers):
+        sends = [Step(op="SendRecv", bytes="1GiB", shift=1 + each) for each in range(n_peers)]
+        return Workload(nodes=8, gpus_per_node=1, jitter=0, step=[Step(group=sends)])
+
+    assert duration_ns(job(6)) == pytest.approx(6 * GIB / NIC_GB_PER_S, rel=0.01)
 
 
 def test_the_result_names_the_link_that_was_the_limit():
