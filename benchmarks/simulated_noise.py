@@ -1,4 +1,4 @@
-"""Compares the simulator's noise with that of a real job, for the table in docs/simulation.md.
+"""Compares the simulator's noise with a real job's, for docs/reference/simulation.md.
 
     python benchmarks/simulated_noise.py TRACE
 

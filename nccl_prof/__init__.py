@@ -1,4 +1,4 @@
-"""A profiler for NCCL. The names in `__all__` are the public interface; see docs/python.md."""
+"""A profiler for NCCL. The names in `__all__` are public; see docs/reference/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

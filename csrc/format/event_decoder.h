@@ -77,7 +77,7 @@ struct Records {
 
 // What is known of all the records so far, whether or not they are still held.
 struct RecordTotals {
-  int64_t first_ops = 0;  // First records, as docs/trace-format.md counts them.
+  int64_t first_ops = 0;  // First records, as docs/internals/trace-format.md counts them.
   int64_t first_channels = 0;
   int64_t stray_ends = 0;       // Ends of channels whose start is missing.
   int64_t orphan_channels = 0;  // Channels whose operation is missing.

@@ -1,4 +1,4 @@
-// Keyed values, for everything that is written rarely. See docs/trace-format.md.
+// Keyed values, for everything that is written rarely. See docs/internals/trace-format.md.
 #pragma once
 
 #include <array>

@@ -79,7 +79,7 @@ void append(std::string& data, T value) {
 
 uint32_t saturate_to_uint32(uint64_t value) { return static_cast<uint32_t>(std::min<uint64_t>(value, UINT32_MAX)); }
 
-// Encodes a batch of metrics as `gpu_samples` records. docs/trace-format.md gives their layout.
+// Encodes a batch of metrics as `gpu_samples` records. docs/internals/trace-format.md gives their layout.
 void on_metrics(const abi::MetricBatch* batch) {
   if (batch->failure != nullptr) {
     warn_once(batch->failure);

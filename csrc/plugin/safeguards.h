@@ -2,7 +2,7 @@
 //
 // From 2.26 to 2.30, the GPU and the host each count the work on a channel, and NCCL's proxy thread
 // waits for the GPU to write the slot that the host's count names. If the GPU never writes that
-// slot, ncclCommDestroy waits for ever. docs/safety.md lists each hazard and its remedy.
+// slot, ncclCommDestroy waits for ever. docs/reference/safety.md lists each hazard and its remedy.
 //
 // A stand-in that imitates no particular release, such as a tape player, gets none of these remedies.
 #pragma once

@@ -1,4 +1,4 @@
-// Every NCCL_PROF_* setting that the plugin reads, with its default. See docs/settings.md.
+// Every NCCL_PROF_* setting that the plugin reads, with its default. See docs/reference/settings.md.
 #pragma once
 
 #include <cstdint>

@@ -1,8 +1,8 @@
 // A Stream is one process's part of the trace. It gathers the records of its communicators into blocks and
 // segments.
 //
-// docs/trace-format.md describes the result. Each segment starts by repeating the identities and counters of the
-// process and its communicators, so it can be read alone. If a write fails, its records are counted as lost, and
+// docs/internals/trace-format.md describes the result. Each segment starts by repeating the identities and counters of
+// the process and its communicators, so it can be read alone. If a write fails, its records are counted as lost, and
 // the next write starts a new segment. Only the writer uses a Stream.
 #pragma once
 

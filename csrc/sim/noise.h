@@ -3,7 +3,7 @@
 // Each delay is a hash of the seed, the step and the thing that it delays. None depends on the order of the draws,
 // so a fault leaves the rest of a run as it was.
 //
-// The sizes were measured on real NCCL. docs/simulation.md compares them with the recordings.
+// The sizes were measured on real NCCL. docs/reference/simulation.md compares them with the recordings.
 #pragma once
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // How one release of NCCL counts and reports a task, including the ways in which it is wrong.
 //
-// docs/simulation.md lists these rules. Those up to 2.30 were read in NCCL's source, and the later
+// docs/reference/simulation.md lists these rules. Those up to 2.30 were read in NCCL's source, and the later
 // ones come from recordings of real jobs and from NCCL's users.
 #pragma once
 

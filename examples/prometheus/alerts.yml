@@ -1,5 +1,5 @@
 # For the metrics of `nccl-prof monitor`, or of `nccl-prof export --to prometheus --follow`.
-# See docs/monitor.md and docs/exports.md.
+# See docs/reference/monitor.md and docs/reference/exports.md.
 groups:
   - name: nccl-prof
     rules:

@@ -1,1 +1,1 @@
-"""Writes a trace as an HTML page, or as files for other tools. See docs/exports.md."""
+"""Writes a trace as an HTML page, or as files for other tools. See docs/reference/exports.md."""

@@ -1,4 +1,4 @@
-"""Reads a GPU's hardware counters and PC samples from Python. See docs/gpu.md."""
+"""Reads a GPU's hardware counters and PC samples from Python. See docs/reference/gpu.md."""
 
 from nccl_prof.gpu.counters import CounterGroup, Counters
 from nccl_prof.gpu.pc_sampling import PcOption, PcSample, PcSampling

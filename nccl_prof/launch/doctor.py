@@ -178,7 +178,7 @@ def _check_nccl() -> Check:
 
 
 def _nccl_caveats(version: tuple[int, ...]) -> list[str]:
-    """List what this release does badly under a profiler. docs/safety.md explains each."""
+    """List what this release does badly under a profiler. See docs/reference/safety.md."""
     caveats = []
     if version < (2, 27):
         caveats.append("Times come from the GPU only from 2.27 on.")

@@ -1,6 +1,7 @@
 """Turns jobs' running totals and latest findings into Prometheus metrics.
 
-docs/exports.md lists the metrics, and docs/monitor.md those that only the monitor has.
+docs/reference/exports.md lists the metrics, and docs/reference/monitor.md those that only the
+monitor has.
 """
 
 import copy

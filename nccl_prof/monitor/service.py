@@ -1,4 +1,4 @@
-"""Follows every job below a folder. docs/monitor.md says what it does with them.
+"""Follows every job below a folder. docs/reference/monitor.md says what it does with them.
 
 A *job* is one run of one folder. Each process is given to a job once, by the name of its files.
 """

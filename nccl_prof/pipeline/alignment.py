@@ -1,4 +1,4 @@
-"""Lines up hosts' clocks from the collectives that they share. docs/timing.md has the method.
+"""Lines up hosts' clocks from the collectives that they share. See docs/reference/timing.md.
 
 The ranks of a collective end within microseconds of each other, which gives the fit. None can end
 before the last has started, which bounds its error.

@@ -1,7 +1,7 @@
 """Finds a trace's files, and the places in them from which reading may start.
 
 Each process writes one *stream*, which is a series of files. A file is a series of *segments*, and
-reading can start at any segment. docs/trace-format.md describes both.
+reading can start at any segment. docs/internals/trace-format.md describes both.
 """
 
 import os

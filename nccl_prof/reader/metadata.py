@@ -1,6 +1,7 @@
 """Makes the small tables, which say who took part in a run and what became of its records.
 
-docs/tables.md describes each column. Each row class has the columns of the SQL table of its name.
+docs/reference/tables.md describes each column. Each row class has the columns of the SQL table of
+its name.
 """
 
 from collections import defaultdict

@@ -1,6 +1,6 @@
 """Reads and writes what `run` learns of a job's processes: their stacks, and how they ended.
 
-These are JSON files in the trace's folder. docs/trace-format.md describes them.
+These are JSON files in the trace's folder. docs/internals/trace-format.md describes them.
 """
 
 import re

@@ -32,7 +32,7 @@ class State(IntEnum):
 
 
 class Suspicion(IntEnum):
-    """Says why a channel's times are not those of its operation. See docs/timing.md."""
+    """Says why a channel's times are not those of its operation. See docs/reference/timing.md."""
 
     NONE = 0
     SHIFT = 1
@@ -43,7 +43,7 @@ class Suspicion(IntEnum):
 
 @dataclass(frozen=True)
 class Ops(Table):
-    """Has a row for each operation. docs/tables.md describes the columns that users see."""
+    """Has a row for each operation. docs/reference/tables.md describes the public columns."""
 
     member: Array
     shape: Array

@@ -1,6 +1,6 @@
 """Defines the tables that users see, as views of what the windows hold.
 
-docs/tables.md describes each column. Tables whose names begin with `raw_` are private.
+docs/reference/tables.md describes each column. Tables whose names begin with `raw_` are private.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Writes and reads the Parquet files that hold summaries. docs/monitor.md describes the format.
+"""Writes and reads the Parquet files that hold summaries. See docs/reference/monitor.md.
 
 A file has some of one job's rows, as one monitor saw them. Its metadata also holds all that the
 monitor needs to go on from there, so one atomic write keeps the rows and that checkpoint in step.

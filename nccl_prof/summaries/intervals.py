@@ -1,7 +1,7 @@
 """Adds up a job's operations by interval of the wall clock, and by member.
 
 A *member* is one rank of one communicator. Every value is a sum, so rows can be added together
-whichever file or node they come from. docs/monitor.md describes the columns.
+whichever file or node they come from. docs/reference/monitor.md describes the columns.
 """
 
 from dataclasses import dataclass

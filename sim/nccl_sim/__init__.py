@@ -1,4 +1,4 @@
-"""Simulates NCCL without a GPU. The names in `__all__` are public; see docs/python.md."""
+"""Simulates NCCL without a GPU. The names in `__all__` are public; see docs/reference/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

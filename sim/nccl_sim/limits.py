@@ -1,4 +1,4 @@
-"""Sets how large a simulation may be. docs/workloads.md lists the main limits."""
+"""Sets how large a simulation may be. docs/reference/workloads.md lists the main limits."""
 
 MAX_RANKS = 65_536
 MAX_GPUS_PER_NODE = 1024

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Turns nccl-prof on in every enroot container, including those of pyxis. See docs/cluster.md.
+# Turns nccl-prof on in every enroot container, including those of pyxis. See docs/guides/cluster.md.
 #
 # Install it as /etc/enroot/hooks.d/50-nccl-prof.sh, and make it executable. Enroot runs it on the
 # host, and then applies what it has added to the files $ENROOT_MOUNTS and $ENROOT_ENVIRON.

@@ -1,4 +1,4 @@
-# Puts the plugin on each GPU node, and runs a monitor there. See docs/cluster.md.
+# Puts the plugin on each GPU node, and runs a monitor there. See docs/guides/cluster.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

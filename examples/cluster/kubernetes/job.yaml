@@ -1,4 +1,4 @@
-# A job that uses the plugin which daemonset.yaml has put on its node. See docs/cluster.md.
+# A job that uses the plugin which daemonset.yaml has put on its node. See docs/guides/cluster.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

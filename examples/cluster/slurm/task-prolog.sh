@@ -1,5 +1,5 @@
 #!/bin/sh
-# Turns nccl-prof on for every Slurm task and batch script. See docs/cluster.md.
+# Turns nccl-prof on for every Slurm task and batch script. See docs/guides/cluster.md.
 #
 # In slurm.conf:  TaskProlog=/opt/nccl-prof/task-prolog.sh
 #

@@ -4,8 +4,8 @@ A *work* is what one channel does for one operation. The GPU writes each work's 
 buffer, and a thread of NCCL's, the *poller*, reads them from there.
 
 A *shift* makes a channel report earlier work, permanently from some operation on. An *overrun*
-makes it report later work, while the poller is more than a ring behind. docs/timing.md gives each
-rule with its reason.
+makes it report later work, while the poller is more than a ring behind. docs/reference/timing.md
+gives each rule with its reason.
 """
 
 from dataclasses import dataclass

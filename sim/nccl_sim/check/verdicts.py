@@ -38,7 +38,7 @@ class Verdict:
     what: str
     abi: int | None
     status: Literal["passed", "failed", "warning", "skipped"]
-    problem: str | None = None  # docs/testing.md lists these.
+    problem: str | None = None  # docs/reference/testing.md lists these.
     message: str = ""
     tape: Path | None = None
     line: int | None = None

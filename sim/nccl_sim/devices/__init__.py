@@ -1,4 +1,4 @@
-"""Runs kernels on CPUs and GPUs. The names in `__all__` are public; see docs/devices.md."""
+"""Runs kernels on CPUs and GPUs. docs/reference/devices.md describes the public names."""
 
 from nccl_sim.devices.arguments import Buffer, Image, Kernel, Pipe
 from nccl_sim.devices.discovery import find_devices

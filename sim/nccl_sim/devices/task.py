@@ -80,7 +80,7 @@ def _scratch_copy(argument: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A kernel, its arguments, and the range of work items to run it on. See docs/devices.md.
+    """A task is a kernel, its arguments and its work items. See docs/reference/devices.md.
 
     A plain array among the arguments is copied to the device on each run, and a Buffer only once.
     """

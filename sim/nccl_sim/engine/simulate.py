@@ -58,7 +58,7 @@ class Live:
 
 @dataclass(frozen=True)
 class Simulated:
-    """The result of `simulate`. docs/simulation.md describes its fields."""
+    """The result of `simulate`. docs/reference/simulation.md describes its fields."""
 
     trace: Path | None
     machine: str | None  # None for a live run, and for a trace that is run as it was.

@@ -2,7 +2,7 @@
 
 A "way" to run an operation is an algorithm with a protocol. Each way costs a latency for its hops,
 and a transfer time for its bytes on the slowest link that they cross. The model takes the fastest
-way. docs/calibration.md has the formulas.
+way. docs/reference/calibration.md has the formulas.
 
 Everything works element by element on arrays, so that one call covers many cases. Bytes divided by
 GB/s give nanoseconds.
@@ -39,7 +39,7 @@ _NS_PER_US = 1000
 
 @dataclass(frozen=True)
 class Parameters:
-    """These numbers describe a cluster to the model. docs/calibration.md explains each one.
+    """These numbers describe a cluster to the model. docs/reference/calibration.md explains each.
 
     The defaults are NCCL's own estimates where it has any. A fit starts from them.
     """

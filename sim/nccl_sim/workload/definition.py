@@ -1,4 +1,4 @@
-"""Declares the keys of a workload, for TOML files and for Python. See docs/workloads.md.
+"""Declares the keys of a workload, for TOML files and for Python. See docs/reference/workloads.md.
 
 Constructing these classes checks nothing. `make_plan` validates each field as its annotation says,
 and then checks the rules that involve several fields. None means that a key was not given.

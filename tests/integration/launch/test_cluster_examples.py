@@ -26,7 +26,7 @@ TASK = job_command(
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder that is set up as docs/cluster.md says, but for the two fixed paths."""
+    """A folder that is set up as docs/guides/cluster.md says, but for the two fixed paths."""
     folder = tmp_path_factory.mktemp("site")
     nccl_prof.install_plugin(folder / "opt" / "lib")
     (folder / "traces").mkdir()

@@ -1,4 +1,4 @@
-"""The placeholders of NCCL_PROF_DIR, and the off switch. See docs/settings.md."""
+"""The placeholders of NCCL_PROF_DIR, and the off switch. See docs/reference/settings.md."""
 
 import json
 import os

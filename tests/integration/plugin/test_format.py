@@ -20,7 +20,7 @@ N_OPS = 30_000
 
 
 def segments(data):
-    """Each segment as a list of (kind, payload), by docs/trace-format.md and zlib's CRC."""
+    """List each segment's (kind, payload), by docs/internals/trace-format.md and zlib's CRC."""
     found, at = [], 0
     while at < len(data):
         if data.startswith(MARKER, at):
@@ -58,7 +58,7 @@ def opened(folder, data):
 
 
 def test_the_documented_keys_and_records_are_the_decoders():
-    manual = (ROOT / "docs" / "trace-format.md").read_text()
+    manual = (ROOT / "docs" / "internals" / "trace-format.md").read_text()
     for first, last, names in re.findall(
         r"^\| (\d+)(?:(?:-|, )(\d+))? \| (`.*?`) \| (?:process|comm|counters|heart|shape|nested)",
         manual,

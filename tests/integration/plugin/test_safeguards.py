@@ -1,4 +1,4 @@
-"""What the plugin does, and says, to keep a release of NCCL from hanging. See docs/safety.md."""
+"""The plugin keeps each release of NCCL from hanging. See docs/reference/safety.md."""
 
 import pytest
 

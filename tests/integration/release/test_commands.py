@@ -42,7 +42,7 @@ def test_a_bad_query_is_explained(replay, sql, message):
 
 
 def test_the_manual_lists_every_table_and_column(replay):
-    trace, manual = replay(STALE), (ROOT / "docs" / "tables.md").read_text()
+    trace, manual = replay(STALE), (ROOT / "docs" / "reference" / "tables.md").read_text()
     sections = dict(re.findall(r"^## `(\w+)`\n(.*?)(?=^## |\Z)", manual, re.M | re.S))
     tables = [name for name in column(trace, "SHOW TABLES") if not name.startswith("raw_")]
     assert sorted(sections) == tables

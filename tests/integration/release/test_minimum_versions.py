@@ -19,6 +19,7 @@ TEST_FILES = [
     "test_export_tables.py",  # DuckDB
     "test_flight_recorder.py",  # SciPy's graphs
     "test_latency.py",  # NumPy
+    "test_models.py",  # Tomli-W
     "test_page.py",  # Jinja and Plotly
     "test_prometheus.py",  # prometheus_client
     "test_pytest_plugin.py",  # pytest

@@ -223,7 +223,7 @@ def test_a_machine_of_format_1_still_opens():
 
 
 def test_the_manual_lists_every_parameter():
-    manual = (ROOT / "docs" / "calibration.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "calibration.md").read_text()
     assert [
         name for name in asdict(load_machine("h100").parameters) if f"`{name}`" not in manual
     ] == []

@@ -160,5 +160,5 @@ def test_bad_usage_is_not_a_failed_check(arguments, message):
 
 
 def test_the_manual_lists_every_check():
-    manual = (ROOT / "docs" / "testing.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "testing.md").read_text()
     assert [hazard.name for hazard in HAZARDS if f"`{hazard.name}`" not in manual] == []

@@ -346,7 +346,7 @@ def test_1f1b_runs_on_any_multiple_of_8_ranks(nodes):
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
-    """Simulate a job like the recorded one that docs/simulation.md compares the noise with."""
+    """Simulate a job like the recorded one in docs/reference/simulation.md."""
     small = Step(op="AllReduce", bytes=8)
     medium = Step(op="AllReduce", bytes="2MiB", channels=4)
     job = Workload(steps=200, step=[small, Step(compute="1.2ms"), medium, small])

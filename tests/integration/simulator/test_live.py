@@ -23,7 +23,7 @@ FOR_OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMPI_MCA_rmaps_base_oversubscribe": 1,
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "HWLOC_COMPONENTS": "-opencl",  # See docs/live.md.
+    "HWLOC_COMPONENTS": "-opencl",  # See docs/reference/live.md.
 }
 
 # No size divides by its channels and by 2, 3 or 4 ranks, and the second leaves most with nothing.

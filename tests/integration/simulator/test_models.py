@@ -250,5 +250,5 @@ def test_a_job_too_large_for_a_trace_is_refused_only_if_one_is_asked_for(tmp_pat
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "models.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "models.md").read_text()
     assert [each.name for each in fields(Model) if f"`{each.name}`" not in manual] == []

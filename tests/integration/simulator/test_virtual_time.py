@@ -139,7 +139,7 @@ def random_job(seed):
 def test_any_workload_keeps_the_order_of_cause_and_effect(tmp_path, seed):
     result = nccl_prof.simulate(random_job(seed), tmp_path, abi=5 + seed % 4, events="all")
     trace = nccl_prof.open(tmp_path)
-    # docs/safety.md gives the rule for this note. Sends to self are untimed before v7.
+    # docs/reference/safety.md gives the rule for this note. Sends to self are untimed before v7.
     short_replays = """SELECT count(*) FROM ops
         WHERE is_replay AND (bytes <= 1048576 OR duration_ns < 100000)"""
     is_mostly_replays = value(trace, short_replays) > result.n_ops / 2

@@ -76,7 +76,7 @@ def test_python_and_toml_say_the_same():
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "workloads.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "workloads.md").read_text()
     for table in (nccl_sim.Workload, nccl_sim.Step, nccl_sim.Comm, nccl_sim.Fault):
         for field in fields(table):
             assert re.search(rf"`\[*{field.name}\b", manual), field.name

@@ -1,4 +1,4 @@
-"""Turns a workload's [model] into communicators and steps. See docs/models.md.
+"""Turns a workload's [model] into communicators and steps. See docs/reference/models.md.
 
 `config` checks the model and its degrees of parallelism. `blocks` gives its weights and its FLOPs.
 `pipeline` orders the micro-batches, and `steps` writes out the calls and the compute. `symmetry`
