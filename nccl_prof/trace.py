@@ -13,6 +13,7 @@ from nccl_base.errors import Error
 from nccl_base.team import MpiTeam, Team
 from nccl_base.units import parse_bytes, parse_ns
 from nccl_prof.analysis.channel_latency import ChannelLatencies
+from nccl_prof.analysis.family_latency import FamilyLatencies
 from nccl_prof.analysis.filters import (
     Condition,
     Contents,
@@ -76,6 +77,7 @@ class Trace:
             has_match=reading.has_match,
             inferred_steps=lambda: reading.inferred_steps,
             run_unix_ns=lambda: reading.facts.metadata.run_unix_ns(),
+            families=lambda: self._diagnose()[1].shape.families,
         )
 
     @cached_property
@@ -92,7 +94,7 @@ class Trace:
         machine: _Path | None = None,
         **filters: Unpack[Filters],
     ) -> Report:
-        """Report where a step goes, and latency by communicator, operation and size.
+        """Report where a step goes, and latency by family and by communicator, operation and size.
 
         `by` also splits the rows by step or region. `html` is a file to write the report to, as a
         page with charts. `machine` is a model to compare the bandwidths with, such as "h100".
@@ -105,11 +107,12 @@ class Trace:
                 expected = expected_times(machine)
             only, labels = grouping(self._contents, self._condition(filters), by)
             latencies, stalls = OperationLatencies(only, labels), StallCounts()
+            families = FamilyLatencies(self._reading.index, only)
             # The findings are those of the whole trace, whatever the filters but its labels.
             question = Question(
                 Condition(steps=only.steps, regions=only.regions, inferred=only.inferred)
             )
-            _, diagnosis, account = self._diagnosed(question, latencies, stalls)
+            _, diagnosis, account = self._diagnosed(question, latencies, families, stalls)
             whole = self.overview if latencies.is_exact else with_rounding_note(self.overview)
             rows = latencies.result(self._reading.facts.metadata)
             report = Report(
@@ -119,6 +122,7 @@ class Trace:
                 stalls.stalls(),
                 account.shape,
                 summarise_steps(account, expected),
+                families.result(self._reading.facts.metadata.shapes, account.shape),
             )
             if html is not None:
                 from nccl_prof.exports.page import write_page
@@ -238,6 +242,7 @@ class Trace:
             report.stalls,
             report.shape,
             report.steps,
+            report.families,
         )
 
     def _recording(self, with_stand_ins: bool = True) -> RecordingWithNotes:

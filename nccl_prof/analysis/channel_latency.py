@@ -22,6 +22,7 @@ from nccl_prof.analysis.latency import (
     rounded,
 )
 from nccl_prof.analysis.size_groups import SizeGroup, SizeGroups, SizeTally
+from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns
@@ -33,6 +34,8 @@ _QUANTILES_OF = {"took": SHARES, "queued": MEDIAN, "skew": MEDIAN}
 # A cell is one channel of one worker in one size group. Its key packs those three into one integer.
 _CHANNEL_BITS, _WORKER_BITS = 8, 24
 _ALL_RANKS = -1
+# The product of two numbers below this prime fits in 64 bits.
+_PRIME, _MULTIPLIER = 2**31 - 1, 48_271
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,28 @@ def _medians(values: Array, group: Array) -> Array:
     return medians
 
 
+def _fingerprints(window: Window) -> Array:
+    """Give each collective a scattered number, and each send or receive one of its own."""
+    is_collective = window.pattern == Pattern.COLLECTIVE
+    number = np.where(
+        is_collective,
+        2 * (window.first_collective + window.collective),
+        2 * (window.first_op + np.arange(len(window))) + 1,
+    )
+    # Cubing keeps different sets of numbers from having the same sum.
+    scattered = (number * _MULTIPLIER + 1) % _PRIME
+    cubed = (scattered * scattered % _PRIME) * scattered % _PRIME
+    fingerprints: Array = cubed * window.ops.has_ended  # An unfinished one has no time to compare.
+    return fingerprints
+
+
 class ChannelLatencies:
     def __init__(self, only: Condition, by: tuple[str, ...] = ()) -> None:
         self._only, self._sizes = only, SizeGroups(by, only.steps_of)
         self._times = {name: Distribution() for name in _QUANTILES_OF}
         # `n_races` counts the operations in which the channel could have finished last.
-        names = ("calls", "n_on_host", "n_suspect", "n_races", "n_last")
+        # `operations` sums their fingerprints, so it is equal where the operations are the same.
+        names = ("calls", "n_on_host", "n_suspect", "n_races", "n_last", "operations")
         self._counts = GroupTable(["key"], **dict.fromkeys(names, groups.group_sum))
 
     @property
@@ -98,6 +117,7 @@ class ChannelLatencies:
         counts = {
             "key": window.worker[row] << _CHANNEL_BITS | channels.channel[first],
             "calls": groups.group_count(cell),
+            "operations": groups.group_sum(of_op(_fingerprints(window)), cell),
             **{name: groups.group_sum(each, cell) for name, each in flags.items()},
         }
         return _Summary(
@@ -141,6 +161,12 @@ class ChannelLatencies:
         # A mostly suspect channel has too few good times to be compared with the other channels.
         is_typical = 2 * counts["n_suspect"] <= counts["calls"]
         typical_ns = np.where(is_typical, took.quantiles[:, 0], np.nan)
+        # Channels that carry different operations differ with no fault, so they are not compared.
+        peers = groups.factorize(group, counts["operations"])
+        has_no_peer = (groups.group_count(peers)[peers] == 1) & (
+            groups.group_count(group)[group] > 1
+        )
+        peer_ns = np.where(has_no_peer, np.nan, _medians(typical_ns, peers))
         columns = [
             *latency_columns(sizes, group, counts["calls"], counts["n_on_host"], took, queued),
             [None if each == _ALL_RANKS else ranks[each] for each in worker.tolist()],
@@ -148,7 +174,7 @@ class ChannelLatencies:
             counts["n_suspect"].tolist(),
             rounded(skew.quantiles[:, 0]),
             or_none(ratio(counts["n_last"], counts["n_races"])),
-            or_none(ratio(typical_ns, _medians(typical_ns, group)) - 1),
+            or_none(ratio(typical_ns, peer_ns) - 1),
         ]
         rows = list(map(ChannelLatency, *columns))
         return [rows[at] for at in np.lexsort((channel, worker, -typical_ns, group)).tolist()]

@@ -11,15 +11,21 @@ import numpy as np
 from nccl_base.errors import Error
 from nccl_base.units import format_ranks, parse_bytes, parse_ranges, parse_ranks
 from nccl_base.wall_clock import parse_instant
+from nccl_prof.analysis.job_shape import Family
 from nccl_prof.analysis.steps.step_calls import StepCalls
+from nccl_prof.pipeline.matching import Pattern, collective_name
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.member_index import MAX_NAMES_LISTED, MemberIndex, matching_comms
 from nccl_prof.reader.shapes import ShapeTable
 
 LABELS = ("step", "region")
+# A result always has rows by these. Asking for them only makes the terminal show those rows.
+_USUAL_GROUPS = ("comm", "size")
 LAST_STEP = 2**47
 _NCCL_FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv")
+# NCCL reports these as sends and receives. Their names choose all of those.
+_EXCHANGES = {str(collective_name(each, None)): each for each in Pattern if each > Pattern.PAIR}
 # Reports round sizes to three digits, so a size that is not found matches within one part in this.
 _SIZE_TOLERANCE_DIVISOR = 200
 
@@ -60,6 +66,10 @@ class Condition:
     def is_all(self) -> bool:
         return self == Condition()
 
+    @property
+    def _patterns(self) -> list[int]:
+        return [int(_EXCHANGES[func]) for func in self.funcs or () if func in _EXCHANGES]
+
     def mask(self, window: Window) -> Array:
         """Mark the chosen operations of a window."""
         ops, chosen = window.ops, np.ones(len(window), bool)
@@ -69,7 +79,8 @@ class Condition:
         if self.workers is not None:
             chosen &= np.isin(window.worker, self.workers)
         if funcs is not None:
-            chosen &= window.shapes.where(lambda shape: shape.func in funcs)[ops.shape]
+            has_func = window.shapes.where(lambda shape: shape.func in funcs)[ops.shape]
+            chosen &= has_func | np.isin(window.pattern, self._patterns)
         if regions is not None:
             chosen &= window.shapes.where(lambda shape: shape.region in regions)[ops.shape]
         if self.steps is not None:
@@ -105,10 +116,13 @@ class Condition:
     def sql(self) -> str:
         """Return the same condition in SQL, on the columns of the table `ops`."""
         steps = " OR ".join(self._steps_sql(first, last) for first, last in self.steps or ())
+        funcs = "list_contains($funcs, func)"
+        if patterns := ", ".join(map(str, self._patterns)):
+            funcs = f"({funcs} OR op IN (SELECT op FROM raw_ops WHERE pattern IN ({patterns})))"
         terms = (
             (self.comms, f"comm IN ({', '.join(map(str, self.comms or ()))})"),
             (self.workers, f"worker IN ({', '.join(map(str, self.workers or ()))})"),
-            (self.funcs, "list_contains($funcs, func)"),
+            (self.funcs, funcs),
             (self.regions, "list_contains($regions, region)"),
             (self.steps, f"({steps})"),
             (self.min_bytes, f"bytes >= {self.min_bytes}"),
@@ -141,6 +155,7 @@ class Contents:
     has_match: Callable[[Condition], bool]
     inferred_steps: Callable[[], StepCalls | None]
     run_unix_ns: Callable[[], tuple[int, int]]  # The timeline's start, and the last write.
+    families: Callable[[], list[Family]] = list
 
 
 def _words(value: object) -> list[str]:
@@ -155,9 +170,15 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:MAX_NAMES_LISTED]) + (", ..." if len(names) > MAX_NAMES_LISTED else "")
 
 
-def _comms(names: list[str], wanted: list[str]) -> Iterator[int]:
+def _comms(contents: Contents, wanted: list[str]) -> Iterator[int]:
+    """Yield the communicators with these names or numbers, or else those of a family so named."""
+    names = contents.index.comm_name
     for text in wanted:
         matches = matching_comms(names, text) or [n for n in range(len(names)) if str(n) == text]
+        if not matches:
+            families = [each for each in contents.families() if text in (each.name, each.role)]
+            in_family = {name for family in families for name in family.comms}
+            matches = [number for number, name in enumerate(names) if name in in_family]
         if not matches:
             raise Error(f"no communicator matches {text!r}. This trace has: {_listed(names)}.")
         yield from matches
@@ -176,13 +197,12 @@ def _funcs(contents: Contents, wanted: list[str]) -> Iterator[str]:
     def plain(name: str) -> str:
         return re.sub(r"^nccl|[\s_-]", "", name.lower())
 
-    known = {plain(func): func for func in _NCCL_FUNCS}
+    known = {plain(func): func for func in (*_NCCL_FUNCS, *_EXCHANGES)}
     for text in (word for words in wanted for word in words.split(",")):
         if plain(text) not in known:
             known |= {plain(func): func for func in sorted(filter(None, contents.shapes().funcs))}
         if plain(text) not in known:
-            hint = " NCCL reports all-to-all as Send and Recv." if plain(text) == "alltoall" else ""
-            raise Error(f"{text!r} is not one of {', '.join(known.values())}.{hint}")
+            raise Error(f"{text!r} is not one of {', '.join(known.values())}.")
         yield known[plain(text)]
 
 
@@ -224,11 +244,15 @@ def grouping(
     """Check the labels that rows are to be grouped by. The condition then knows the steps."""
     words = _words(by) if by else []
     given = {word.strip().lower() for each in words for word in each.split(",")}
-    if unknown := given - {*LABELS}:
-        raise Error(f"rows can be grouped by step or region, and not by {min(unknown)!r}.")
+    if unknown := given - {*LABELS, *_USUAL_GROUPS}:
+        raise Error(
+            f"rows can be grouped by comm, size, step or region, and not by {min(unknown)!r}."
+        )
     if "region" in given:
         _require_regions(contents)
-    return _with_steps(only, contents) if "step" in given else only, tuple(sorted(given))
+    return _with_steps(only, contents) if "step" in given else only, tuple(
+        sorted(given & {*LABELS})
+    )
 
 
 def _size_limits(contents: Contents, filters: Filters) -> tuple[int | None, int | None]:
@@ -249,7 +273,7 @@ def to_condition(contents: Contents, filters: Filters) -> Condition:
         raise TypeError(f"no filter {min(unknown)!r}; there are {known}")
     only = Condition()
     if (comms := filters.get("comm")) is not None:
-        only = replace(only, comms=tuple(_comms(contents.index.comm_name, _words(comms))))
+        only = replace(only, comms=tuple(_comms(contents, _words(comms))))
     if (ranks := filters.get("rank")) is not None:
         only = replace(only, workers=tuple(workers_of(contents.index, ",".join(_words(ranks)))))
     if (funcs := filters.get("op")) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nccl_prof.analysis.distribution import Distribution, Quantiles, Values
+from nccl_prof.analysis.family_latency import FamilyLatency
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.gpu_use import MetricMeans, MetricSums, Spans, Stalls, sum_metrics
 from nccl_prof.analysis.job_shape import JobShape
@@ -76,6 +77,7 @@ class Report:
     stalls: list[Stalls]  # Of the whole trace.
     shape: JobShape
     steps: Steps | None  # This is None if the job has no steps.
+    families: list[FamilyLatency]
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Summary:
     stalls: list[Stalls]
     shape: JobShape
     steps: Steps | None
+    families: list[FamilyLatency]
 
 
 def or_none(values: Array) -> list[Any]:

@@ -25,7 +25,7 @@ class Parts(Table):
     end_ns: Array  # This is UNKNOWN unless all of its operations have finished.
 
 
-def _unknown_if_empty(values: Array) -> Array:
+def unknown_if_empty(values: Array) -> Array:
     """Replace the minimum or maximum of a group that has no known value with UNKNOWN."""
     return np.where(np.abs(values) == groups.HIGHEST, UNKNOWN, values)
 
@@ -44,10 +44,10 @@ def parts_of(window: Window) -> Parts:
         first_timed = groups.group_min(np.where(ops.duration_ns[rows] >= 0, rows, UNKNOWN), part)
         first = np.where(first_timed == groups.HIGHEST, groups.group_min(rows, part), first_timed)
         is_unfinished = groups.group_any(ops.state[rows] >= State.RUNNING, part)
-        end_ns = _unknown_if_empty(groups.group_max(window.end_ns[rows], part))
+        end_ns = unknown_if_empty(groups.group_max(window.end_ns[rows], part))
         parts = Parts(parts.row, parts.call_ns.copy(), parts.start_ns.copy(), parts.end_ns.copy())
-        parts.call_ns[first] = _unknown_if_empty(groups.group_min(call_ns[rows], part))
-        parts.start_ns[first] = _unknown_if_empty(groups.group_min(ops.start_ns[rows], part))
+        parts.call_ns[first] = unknown_if_empty(groups.group_min(call_ns[rows], part))
+        parts.start_ns[first] = unknown_if_empty(groups.group_min(ops.start_ns[rows], part))
         parts.end_ns[first] = np.where(is_unfinished, UNKNOWN, end_ns)
         is_kept[first] = True
     return parts.take(is_kept)

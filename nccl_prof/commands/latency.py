@@ -14,21 +14,36 @@ from nccl_prof.commands.selection import Selection, with_selection
 def report(
     selection: Selection,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write a page that works offline.")
+        Path | None, Option(metavar="FILE", help="Also write an HTML page that works offline.")
     ] = None,
     machine: Annotated[
         str | None,
         Option(
             "--machine",
             metavar="MACHINE",
-            help="Compare bandwidth with h100, a100 or a machine file.",
+            help="Compare the bandwidth with what h100, a100 or a machine file predicts.",
         ),
     ] = None,
-    by: ByOption = None,
-    limit: LimitOption = 40,
+    by: Annotated[
+        list[str] | None,
+        Option(
+            "--by",
+            metavar="WHAT",
+            help="comm gives a row for each communicator and size. step or region splits those.",
+        ),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(
+            "--limit",
+            metavar="N",
+            min=0,
+            help="Show N rows, or all with 0. The default is 16, or 40 with --by.",
+        ),
+    ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Show where a step goes, and latency by communicator, operation and size."""
+    """Show the findings, where a step goes, and latency by family and operation."""
     from nccl_prof.reader.files import has_only_summaries
     from nccl_prof.reporters.latency import show_report
 
@@ -37,7 +52,7 @@ def report(
         show_from_summaries(selection.trace, selection.run, has_filters, 0, format, is_report=True)
         return
     result = selection.open().report(by=by, html=html, machine=machine, **selection.filters())
-    show(result, format, lambda terminal: show_report(terminal, result, limit, html))
+    show(result, format, lambda terminal: show_report(terminal, result, limit, html, bool(by)))
 
 
 @with_selection

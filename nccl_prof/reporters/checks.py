@@ -24,7 +24,7 @@ def show_bench(terminal: Terminal, benched: BenchResult) -> None:
             ),
         ]
     )
-    show_summary(terminal, benched.summary, benched.trace)
+    show_summary(terminal, benched.summary, benched.trace, by_size=True)
 
 
 def show_checkup(terminal: Terminal, checkup: Checkup) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nccl_base.units import format_bytes, format_ns
+from nccl_prof.analysis.family_latency import FamilyLatency
 from nccl_prof.analysis.latency import (
     ChannelLatency,
     ChannelReport,
@@ -23,12 +24,13 @@ from nccl_prof.reporters.gpu_use import show_gpu_use
 from nccl_prof.reporters.steps import describe_steps, show_steps
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
-_Row = TypeVar("_Row", bound=Latency)
+_Row = TypeVar("_Row", bound=Latency | FamilyLatency)
 
 _CLOCKS = {
     "gpu": "Times are from the GPU's clock",
     "host": "Times are from the host's clock, as NCCL's proxy saw them",
     "mixed": "Times are from the GPU's clock, or where marked * the host's",
+    "unmarked": "Times are from the GPU's clock or the host's",
     "none": "Nothing could be timed",
 }
 # So that a trace with many sizes still fits on a screen or two.
@@ -39,6 +41,8 @@ _MIN_TIMED_SHARE = 0.9
 _WIDE_CHANNELS = 90
 _WIDE_REPORT = 110
 _REPORT_FINDINGS = 3
+# These are the rows that a report shows by default: by family, and by communicator.
+_FAMILY_ROWS, _DETAILED_ROWS = 16, 40
 _SUMMARY_ROWS = 20
 _SUMMARY_CHANNELS = 4
 
@@ -67,16 +71,18 @@ def _size(row: Latency) -> str:
     return ("<=" if row.min_bytes != row.bytes else "") + format_bytes(row.bytes)
 
 
-def _is_partly_timed(row: Latency) -> bool:
+def _is_partly_timed(row: Latency | FamilyLatency) -> bool:
     return 0 < row.timed < _MIN_TIMED_SHARE * row.calls
 
 
-def _calls(row: Latency) -> str:
+def _calls(row: Latency | FamilyLatency) -> str:
     return f"{row.timed:,}/{row.calls:,}" if _is_partly_timed(row) else f"{row.calls:,}"
 
 
-def _partly_timed(rows: Sequence[Latency]) -> str:
-    return " calls a/b: only a have a trusted time." if any(map(_is_partly_timed, rows)) else ""
+def _partly_timed(rows: Sequence[Latency | FamilyLatency]) -> str:
+    if any(map(_is_partly_timed, rows)):
+        return " Where calls is a/b, only a of the b calls have a trusted time."
+    return ""
 
 
 def _algorithm(row: Latency) -> str:
@@ -191,29 +197,81 @@ def _show_operations(terminal: Terminal, operations: list[OperationLatency], lim
         terminal.paragraph(f'{func or "Unknown"} on "{comm}"', "cyan")
         for _, line in group:
             terminal.line(line)
-    if hidden := len(operations) - len(rows):
+    _show_hidden(terminal, len(operations) - len(rows), rows)
+
+
+def _show_hidden(terminal: Terminal, hidden: int, rows: Sequence[Latency | FamilyLatency]) -> None:
+    if hidden:
         which = " that took less time" if any(row.timed for row in rows) else ""
         terminal.paragraph(f"... and {hidden:,} more{which}; report --limit 0 shows all.")
 
 
-def show_report(terminal: Terminal, report: Report, limit: int, page: Path | None = None) -> None:
+def _sizes(row: FamilyLatency) -> str:
+    if row.min_bytes is None or row.bytes is None:
+        return MISSING
+    return "-".join(dict.fromkeys(map(format_bytes, (row.min_bytes, row.bytes))))
+
+
+def _show_families(terminal: Terminal, families: list[FamilyLatency], limit: int) -> None:
+    rows = _costliest(families, limit)
+    terminal.blank()
+    terminal.table(
+        [
+            Column("family", [row.family for row in rows], left=True),
+            Column("operation", [row.func or "Unknown" for row in rows], left=True),
+            Column("size", [_sizes(row) for row in rows]),
+            Column("calls", [_calls(row) for row in rows]),
+            Column("p50", [_time(row.p50_ns) for row in rows]),
+            Column("p99", [_time(row.p99_ns) for row in rows]),
+            Column("waiting", [_share(row.waiting_share) for row in rows]),
+            Column("busbw", [_rate(row.transfer_busbw_gb_per_s) for row in rows]),
+        ]
+    )
+    _show_hidden(terminal, len(families) - len(rows), rows)
+
+
+def _explain_columns(terminal: Terminal, report: Report, is_detailed: bool) -> None:
+    clock = _clock(report.operations)
+    is_marked = is_detailed or clock != "mixed"  # Only the rows by communicator have marks.
+    source = _source(clock if is_marked else "unmarked", report.overview)
+    sentences = [
+        f"{source}." if clock == "none" else f"{source}, and include waiting.",
+        "calls is the total over all ranks. waiting is the share of the time before the last rank "
+        "arrived, and busbw is the bus bandwidth after that, in GB/s.",
+    ]
+    if is_detailed:
+        sentences.append(
+            "queued is the median time from the call to the start, and transfer the median time "
+            f"after the waiting.{_partly_timed(report.operations)}"
+        )
+    else:
+        sentences[-1] += _partly_timed(report.families)
+        sentences.append("--by comm gives a row for each communicator and size.")
+    terminal.paragraph(" ".join(sentences), "dim")
+
+
+def show_report(
+    terminal: Terminal,
+    report: Report,
+    limit: int | None = None,
+    page: Path | None = None,
+    is_detailed: bool = False,
+) -> None:
+    """Print a row for each family and operation, or if detailed for each communicator and size."""
     _show_opening(terminal, report)
     if not report.operations:
         terminal.blank()
         _show_no_match(terminal, report.overview, "No operation matches the filters.")
         return
-    _show_operations(terminal, report.operations, limit)
+    if limit is None:
+        limit = _DETAILED_ROWS if is_detailed else _FAMILY_ROWS
+    if is_detailed:
+        _show_operations(terminal, report.operations, limit)
+    else:
+        _show_families(terminal, report.families, limit)
     show_gpu_use(terminal, report.operations, report.stalls, limit)
     terminal.blank()
-    clock = _clock(report.operations)
-    terminal.paragraph(
-        f"{_source(clock, report.overview)}"
-        f"{'' if clock == 'none' else ', and include waiting for other ranks'}. "
-        "Each rank's call counts. queued: median from call to start. waiting: the share spent "
-        "until the last rank came. transfer: median of the rest. busbw: GB/s over that."
-        + _partly_timed(report.operations),
-        "dim",
-    )
+    _explain_columns(terminal, report, is_detailed)
     if page is not None:
         terminal.line(f"Page: {page}")
 
@@ -280,18 +338,22 @@ def show_channels(terminal: Terminal, report: ChannelReport, limit: int) -> None
         )
     terminal.paragraph(
         f"{_source(clock, report.overview)}. "
-        "skew: median start after the operation's first channel. last: how "
-        "often it finished last. vs: p50 against the median channel's. busbw: the operation's "
-        f"GB/s, were every channel like this one.{_partly_timed(report.channels)}",
+        "skew is the median time by which a channel starts after the first one, and last is how "
+        "often it finishes last. vs compares its p50 with the median of the channels that carry "
+        "the same operations. busbw is the operation's bus bandwidth in GB/s, if every channel "
+        f"were like this one.{_partly_timed(report.channels)}",
         "dim",
     )
 
 
-def show_summary(terminal: Terminal, summary: Summary, trace: Path) -> None:
-    """Print the summary that ends a `run` or a `bench`."""
+def show_summary(terminal: Terminal, summary: Summary, trace: Path, by_size: bool = False) -> None:
+    """Print the summary that ends a `run`, or `by_size` the one that ends a `bench`."""
     terminal.blank()
     _show_opening(terminal, summary)
-    _show_operations(terminal, summary.operations, _SUMMARY_ROWS)
+    if by_size:
+        _show_operations(terminal, summary.operations, _SUMMARY_ROWS)
+    else:
+        _show_families(terminal, summary.families, _FAMILY_ROWS)
     show_gpu_use(terminal, summary.operations, summary.stalls, _SUMMARY_CHANNELS)
     if summary.channels:
         terminal.blank()
@@ -299,7 +361,7 @@ def show_summary(terminal: Terminal, summary: Summary, trace: Path) -> None:
     terminal.blank()
     terminal.paragraph(
         f"{_source(_clock(summary.operations), summary.overview)}. "
-        "busbw is in GB/s; above, over the transfer alone.",
+        "busbw is the bus bandwidth in GB/s. In the first table, it leaves out the waiting.",
         "dim",
     )
     terminal.line(f"Trace: {trace}. More: nccl-prof channels {shlex.quote(str(trace))}")

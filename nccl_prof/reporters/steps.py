@@ -27,7 +27,7 @@ def _remark(row: FamilyTime) -> str:
     remarks = []
     if (measured := row.busbw_gb_per_s) is not None:
         digits = 0 if measured >= 9.95 else 2
-        remarks.append("under 0.01 GB/s" if measured < 0.01 else f"{measured:,.{digits}f} GB/s")
+        remarks.append("<0.01 GB/s" if measured < 0.01 else f"{measured:,.{digits}f} GB/s")
         if expected := row.expected_busbw_gb_per_s:
             remarks.append(f"{measured / expected:.0%} of expected")
     if row.overlaps_compute:
@@ -46,11 +46,10 @@ def show_steps(terminal: Terminal, shape: JobShape, steps: Steps | None) -> None
         for row, total_ns in zip(rows, times_ns[1:], strict=True)
     ]
     terminal.blank()
+    terminal.line(f"Where a step goes, for the median rank (rank {steps.rank})", "bold")
     terminal.table(
         [
-            Column(
-                f"A step of rank {steps.rank}, the median", ["  compute and host", *names], True
-            ),
+            Column("", ["  compute and host", *names], left=True),
             Column("time", [MISSING if ns is None else format_ns(ns) for ns in times_ns]),
             Column(
                 "share", [MISSING if ns is None else f"{ns / steps.mean_ns:.0%}" for ns in times_ns]

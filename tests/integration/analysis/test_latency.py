@@ -132,12 +132,12 @@ def test_times_filter_by_the_call(tmp_path):
 @pytest.mark.parametrize(
     ("filters", "message"),
     [
-        ({"comm": "dp"}, "This trace has: world, r0-1"),
+        ({"comm": "pp"}, "This trace has: world, r0-1"),
         ({"comm": "x') OR (1=1"}, "no communicator matches"),
         ({"rank": 4}, "It has 0-3"),
         ({"op": []}, "list is empty"),
         ({"rank": "3-1"}, "not a list of ranks"),
-        ({"op": "all-to-all"}, "as Send and Recv"),
+        ({"op": "all-to-none"}, "not one of AllReduce, .* AlltoAll"),
         ({"size": "12 parsecs"}, "not a size"),
         ({"min_size": "1e99"}, "not a size"),
         ({"since": "-1s"}, "not a time"),
@@ -215,7 +215,9 @@ def test_a_name_stays_text(tmp_path):
 def test_a_communicator_can_be_renamed(replay):
     assert (
         'AllGather on "dp"'
-        in cli("report", replay(SPLIT).path, "--name", "r0,2=dp", "--comm", "dp").stdout
+        in cli(
+            "report", replay(SPLIT).path, "--name", "r0,2=dp", "--comm", "dp", "--by", "comm"
+        ).stdout
     )
     assert (
         "no communicator is named 'tp'"
@@ -237,7 +239,9 @@ def test_a_mostly_suspect_channel_is_not_called_the_slowest(replay, monkeypatch)
 @pytest.mark.slow
 def test_a_size_as_it_is_printed_works_as_a_filter(replay):
     trace = replay("2.28.9-v5-torch-ddp-2procs")
-    printed = re.findall(r"^ +([\d.]+ (?:[KM]i)?B) ", cli("report", trace.path).stdout, re.M)
+    printed = re.findall(
+        r"^ +([\d.]+ (?:[KM]i)?B) ", cli("report", trace.path, "--by", "size").stdout, re.M
+    )
     assert "3.01 MiB" in printed
     for size, row in zip(printed, trace.report().operations, strict=True):
         assert row in trace.report(size=size).operations
