@@ -19,27 +19,29 @@ def bench(
             show_default="AllReduce",
         ),
     ] = None,
-    min_size: Annotated[str, Option(metavar="SIZE", help="The first size.")] = "8",
-    max_size: Annotated[str, Option(metavar="SIZE", help="The last size.")] = "16MiB",
+    min_size: Annotated[str, Option(metavar="SIZE", help="The smallest size.")] = "8",
+    max_size: Annotated[str, Option(metavar="SIZE", help="The largest size.")] = "16MiB",
     factor: Annotated[
         int, Option(metavar="N", help="Multiply each size by this to get the next.")
     ] = 8,
-    iterations: Annotated[int, Option(metavar="N", help="Timed calls at each size.")] = 20,
+    iterations: Annotated[
+        int, Option(metavar="N", help="The number of timed calls at each size.")
+    ] = 20,
     ranks: Annotated[
         int | None,
         Option(
             metavar="N",
-            help="The ranks to start, if not under mpirun.",
+            help="The number of ranks to start, if not under mpirun.",
             show_default="a GPU each, at least 2",
         ),
     ] = None,
     threads: Annotated[
-        bool, Option("--threads", help="A thread for each rank, not a process.")
+        bool, Option("--threads", help="Run each rank as a thread, not as a process.")
     ] = False,
     nccl: Annotated[Path | None, Option(metavar="LIBRARY", help="The libnccl.so.2 to use.")] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Sweep real collectives over sizes, check the results, and profile them."""
+    """Run real NCCL collectives at a range of sizes, check the results, and profile them."""
     from nccl_prof.reporters.checks import show_bench
 
     benched = nccl_prof.bench(

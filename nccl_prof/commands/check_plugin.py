@@ -10,16 +10,25 @@ from nccl_prof.commands.options import Format, FormatOption, show
 
 
 def check_plugin(
-    library: Annotated[Path, Argument(metavar="LIBRARY", help="Any NCCL profiler plugin.")],
+    library: Annotated[
+        Path, Argument(metavar="LIBRARY", help="The library of any NCCL profiler plugin.")
+    ],
     output: Annotated[
-        Path, Option("-o", "--output", metavar="DIR", help="The folder for failed checks' tapes.")
+        Path,
+        Option("-o", "--output", metavar="DIR", help="The folder for the tapes of failed checks."),
     ] = Path("nccl-prof-check"),
-    only: Annotated[list[str] | None, Option(metavar="CHECK", help="Run only these.")] = None,
-    skip: Annotated[list[str] | None, Option(metavar="CHECK", help="Leave these out.")] = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="CHECK", help="Run only these checks.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(metavar="CHECK", help="Leave out these checks.")
+    ] = None,
     seed: Annotated[
         int, Option(metavar="N", help="The random seed for the calls' sizes and order.")
     ] = 0,
-    timeout: Annotated[str, Option(metavar="TIME", help="A call this long has hung.")] = "10s",
+    timeout: Annotated[
+        str, Option(metavar="TIME", help="Treat a call that takes this long as a hang.")
+    ] = "10s",
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Test anyone's profiler plugin against what NCCL really does."""

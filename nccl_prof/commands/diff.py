@@ -21,9 +21,12 @@ from nccl_prof.commands.options import (
 
 
 def diff(
-    before: Annotated[str, Argument(metavar="A", help="The trace from before.")],
+    before: Annotated[str, Argument(metavar="A", help="The earlier trace.")],
     after: Annotated[
-        str | None, Argument(metavar="[B]", help="The trace from after.", show_default=False)
+        str | None,
+        Argument(
+            metavar="[B]", help="The later trace. Leave it out to split A.", show_default=False
+        ),
     ] = None,
     fail_over: Annotated[
         str | None,

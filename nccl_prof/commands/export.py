@@ -40,7 +40,8 @@ def export(
     follow: Annotated[
         bool,
         Option(
-            "--follow", help=_help(ExportOption.FOLLOW, "keep the file fresh until the job exits.")
+            "--follow",
+            help=_help(ExportOption.FOLLOW, "keep updating the file until the job exits."),
         ),
     ] = False,
     interval: Annotated[

@@ -13,11 +13,13 @@ def calibrate(
     logs: Annotated[
         list[Path], Argument(metavar="LOG...", help="nccl-tests' output, folders of it, or traces.")
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="MACHINE", help="The file to write.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="MACHINE", help="The machine file to write.")
+    ],
     last: LastOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Fit a machine for simulate and predict, from nccl-tests or a trace."""
+    """Fit the cost model of simulate and predict to nccl-tests logs or a trace."""
     from nccl_prof.reporters.simulation import show_calibrated
 
     result = nccl_prof.calibrate(logs, output, last=last)
@@ -37,7 +39,7 @@ def predict(
         list[str] | None,
         Option(
             metavar="SIZE",
-            help="A size, as nccl-tests counts it. It may be repeated. The default is a sweep.",
+            help="A size, as in nccl-tests. It may be repeated. The default is a range.",
         ),
     ] = None,
     channels: Annotated[
@@ -45,7 +47,7 @@ def predict(
     ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Time one operation on a machine, as simulate would."""
+    """Predict the time of one operation on a machine, with the simulator's cost model."""
     from nccl_prof.reporters.simulation import show_predicted
 
     result = nccl_prof.predict(

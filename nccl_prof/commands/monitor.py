@@ -25,7 +25,7 @@ _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^]]+)]:|(?P<name>[^:]*):)?(?P<port>\d{1,5
 _MAX_PORT = 65535
 
 FolderArgument = Annotated[
-    Path, Argument(metavar="FOLDER", help="The folder that the jobs' traces are below.")
+    Path, Argument(metavar="FOLDER", help="The folder that holds the jobs' traces.")
 ]
 
 
@@ -78,10 +78,17 @@ def monitor(
     ] = "2min",
     on_finding: Annotated[
         str | None,
-        Option(metavar="COMMAND", help="Run this for new findings, with them as JSON on stdin."),
+        Option(
+            metavar="COMMAND",
+            help="Run this shell command for new findings, with them as JSON on stdin.",
+        ),
     ] = None,
-    interval: Annotated[str, Option(metavar="TIME", help="The time between looks.")] = "5s",
-    once: Annotated[bool, Option("--once", help="Catch up with every job, and exit.")] = False,
+    interval: Annotated[
+        str, Option(metavar="TIME", help="The time between two checks of the jobs.")
+    ] = "5s",
+    once: Annotated[
+        bool, Option("--once", help="Read what every job has written so far, and exit.")
+    ] = False,
 ) -> None:
     """Follow every job below a folder, keep summaries of them, and serve metrics."""
     from nccl_prof.monitor.service import Monitor

@@ -35,15 +35,22 @@ def _option(flag: str, metavar: str, help: str) -> Any:
 TraceArgument = Annotated[
     str, Argument(metavar="TRACE", help="A trace's folder.", show_default=False)
 ]
-FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="How to print.")]
+FormatOption = Annotated[
+    Format, Option("--format", case_sensitive=False, help="The format of the output.")
+]
 OutputOption = Annotated[
     Path | None,
-    Option("-o", "--output", metavar="TRACE", help="The trace's folder; else nccl-prof-ID."),
+    Option(
+        "-o", "--output", metavar="TRACE", help="The trace's folder. The default is nccl-prof-ID."
+    ),
 ]
 RunOption = Annotated[
-    int | None, _option("--run", "N", "Which of a folder's runs; the latest if not given.")
+    int | None,
+    _option("--run", "N", "Which of the folder's runs to read. The default is the latest."),
 ]
-LastOption = Annotated[str | None, _option("--last", "TIME", "Read only the end, such as 60s.")]
+LastOption = Annotated[
+    str | None, _option("--last", "TIME", "Read only this much of the trace's end, such as 60s.")
+]
 NameOption = Annotated[
     list[str] | None,
     _option("--name", "OLD=NEW", "Rename communicators; * in OLD matches any text."),
@@ -70,16 +77,19 @@ SinceOption = Annotated[
     str | None,
     _option("--since", "TIME", "Only calls from then on: 90s into the run, 03:00 or an ISO date."),
 ]
-UntilOption = Annotated[str | None, _option("--until", "TIME", "Only calls before that time.")]
+UntilOption = Annotated[str | None, _option("--until", "TIME", "Only calls before this time.")]
 StepOption = Annotated[
     list[str] | None, _option("--step", "STEPS", "Only these steps, such as 10-20.")
 ]
 RegionOption = Annotated[
     list[str] | None, _option("--region", "NAME", "Only this region, and those within it.")
 ]
-ByOption = Annotated[list[str] | None, _option("--by", "LABEL", "A row for each step, or region.")]
+ByOption = Annotated[
+    list[str] | None, _option("--by", "LABEL", "Split the rows by step or by region.")
+]
 LimitOption = Annotated[
-    int, Option("--limit", metavar="N", min=0, help="Rows in a table; 0 for all.")
+    int,
+    Option("--limit", metavar="N", min=0, help="The most rows to show in a table, or 0 for all."),
 ]
 
 

@@ -12,12 +12,15 @@ from nccl_prof.commands.options import Format, FormatOption, show
 
 
 def replay(
-    tape: Annotated[Path, Argument(metavar="TAPE", help="A folder of process-PID.jsonl.gz files.")],
+    tape: Annotated[
+        Path, Argument(metavar="TAPE", help="A tape: a folder of process-PID.jsonl.gz files.")
+    ],
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="TRACE", help="The trace's folder.")
     ] = None,
     plugin: Annotated[
-        Path | None, Option(metavar="LIBRARY", help="Another plugin to play it into.")
+        Path | None,
+        Option(metavar="LIBRARY", help="Play the tape into this plugin, not into nccl-prof's."),
     ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:

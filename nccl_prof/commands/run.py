@@ -66,7 +66,7 @@ def run(
         str | None,
         Option(
             metavar="TIME",
-            help="Print a diagnosis, with stacks, if progress stops this long. The job lives on.",
+            help="Print a diagnosis and stacks if the job hangs this long. The job is not killed.",
         ),
     ] = None,
     on_hang: Annotated[
@@ -78,7 +78,10 @@ def run(
     ] = None,
     gpu_metrics: Annotated[
         str | None,
-        Option(metavar="[LIST]", help="Sample the GPU's counters: the default ones, or these."),
+        Option(
+            metavar="[LIST]",
+            help="Sample the GPU's hardware counters: the default metrics, or those that you list.",
+        ),
     ] = None,
     pc_sampling: Annotated[
         bool, Option("--pc-sampling", help="Sample where the GPU's kernels stall, and why.")

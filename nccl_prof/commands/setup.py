@@ -25,7 +25,7 @@ def plugin_path(format: FormatOption = Format.TABLE) -> None:
 
 
 def install_plugin(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to put it.")],
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to put the plugin.")],
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Copy the plugin to a fixed path, as for containers, and print that path."""

@@ -29,7 +29,7 @@ def simulate(
             "-o",
             "--output",
             metavar="TRACE",
-            help="The new trace; else nccl-prof-ID, for a workload.",
+            help="The new trace's folder. For a workload, the default is nccl-prof-ID.",
         ),
     ] = None,
     no_trace: Annotated[
@@ -56,7 +56,8 @@ def simulate(
         Option(metavar="FILE", help="Write the workload out as ordinary steps, and do not run it."),
     ] = None,
     live: Annotated[
-        bool, Option("--live", help="Really move the data, over MPI's ranks or else threads.")
+        bool,
+        Option("--live", help="Really move the data, between MPI ranks or else between threads."),
     ] = False,
     device: Annotated[
         str | None,
@@ -91,13 +92,14 @@ def simulate(
     ] = None,
     events: Annotated[
         str | None,
-        Option(metavar="WORDS", help="More events, as in NCCL_PROF_EVENTS: net, or all."),
+        Option(metavar="WORDS", help="Record more events, as in NCCL_PROF_EVENTS: net, or all."),
     ] = None,
     plugin: Annotated[
         Path | None, Option(metavar="LIBRARY", help="Another plugin to load.")
     ] = None,
     abi: Annotated[
-        int | None, Option(metavar="N", help="The profiler ABI; else the plugin's newest.")
+        int | None,
+        Option(metavar="N", help="The profiler ABI's version. The default is the plugin's newest."),
     ] = None,
     nccl: Annotated[
         str | None,
@@ -113,7 +115,7 @@ def simulate(
     last: LastOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Run a workload or a trace in virtual time, with no GPU; or a workload live."""
+    """Simulate a workload, or run a trace again, in virtual time and with no GPU."""
     from nccl_base.mpi import is_non_root_rank
     from nccl_prof.reporters.simulation import show_simulated, show_swept
 

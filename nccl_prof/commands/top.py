@@ -13,14 +13,16 @@ from nccl_prof.commands.options import Format, FormatOption, TraceArgument, show
 
 def top(
     trace: TraceArgument,
-    window: Annotated[str, Option(metavar="TIME", help="How far back the rates look.")] = "10s",
+    window: Annotated[
+        str, Option(metavar="TIME", help="The period over which rates are measured.")
+    ] = "10s",
     interval: Annotated[str, Option(metavar="TIME", help="The time between refreshes.")] = "1s",
     once: Annotated[
         bool, Option("--once", help="Print once and exit, as when the output is not a terminal.")
     ] = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Watch a running job: its rates, its latest ranks, and anything stuck."""
+    """Watch a running job: its rates, the ranks that arrive last, and any hang."""
     from nccl_prof.reporters.live_summary import show_snapshot
 
     is_live = sys.stdout.isatty() and not once
