@@ -4,7 +4,8 @@ import gc
 import io
 import os
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Context, Exit, Option, Typer
 
@@ -35,25 +36,35 @@ app = Typer(
     rich_markup_mode=None,  # Plain help starts twice as fast.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("run", cls=run.RunCommand, context_settings={"allow_interspersed_args": False})(run.run)
-app.command("bench")(bench.bench)
-app.command("simulate")(simulate.simulate)
-app.command("replay")(replay.replay)
-app.command("report")(latency.report)
-app.command("channels")(latency.channels)
-app.command("diagnose")(diagnose.diagnose)
-app.command("top")(top.top)
-app.command("monitor")(monitor.monitor)
-app.command("hosts")(monitor.hosts)
-app.command("diff")(diff.diff)
-app.command("query")(query.query)
-app.command("export")(export.export)
-app.command("calibrate")(machines.calibrate)
-app.command("predict")(machines.predict)
-app.command("check-plugin")(check_plugin.check_plugin)
-app.command("doctor")(setup.doctor)
-app.command("plugin-path")(setup.plugin_path)
-app.command("install-plugin")(setup.install_plugin)
+
+
+def _add_command(name: str, function: Callable[..., None], **options: Any) -> None:
+    """Add a command. The list of commands would cut its summary short, unless that is given."""
+    summary = (function.__doc__ or "").partition("\n")[0]
+    app.command(name, short_help=summary, **options)(function)
+
+
+_add_command(
+    "run", run.run, cls=run.RunCommand, context_settings={"allow_interspersed_args": False}
+)
+_add_command("bench", bench.bench)
+_add_command("simulate", simulate.simulate)
+_add_command("replay", replay.replay)
+_add_command("report", latency.report)
+_add_command("channels", latency.channels)
+_add_command("diagnose", diagnose.diagnose)
+_add_command("top", top.top)
+_add_command("monitor", monitor.monitor)
+_add_command("hosts", monitor.hosts)
+_add_command("diff", diff.diff)
+_add_command("query", query.query)
+_add_command("export", export.export)
+_add_command("calibrate", machines.calibrate)
+_add_command("predict", machines.predict)
+_add_command("check-plugin", check_plugin.check_plugin)
+_add_command("doctor", setup.doctor)
+_add_command("plugin-path", setup.plugin_path)
+_add_command("install-plugin", setup.install_plugin)
 
 
 def _print_version(asked: bool) -> None:
