@@ -11,10 +11,17 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow test-gpu benchmarks lint format install wheel clean
 
 demo: install
+	@printf '\n== A real job in which one rank ran out of data\n'
+	$(BIN)/nccl-prof diagnose tests/field/torch-hang-uneven
+	@printf '\n== A real job with a slow pipeline stage\n'
+	$(BIN)/nccl-prof diagnose tests/field/threads-pipe-stage
+	@printf '\n== What would a slower network do to Llama 3 70B? This is simulated.\n'
+	$(BIN)/nccl-prof simulate llama3-70b --steps 1 --sweep nic=400Gb/s,200Gb/s,100Gb/s
+	@printf '\n== A simulated job with a late rank and a slow channel\n'
 	rm -rf build/demo
 	$(BIN)/nccl-prof simulate 3d --fault straggler,rank=11,cause=gpu,delay=3ms,from_step=10 \
 	  --fault slow_channel,channel=6,factor=1.5 -o build/demo
-	$(BIN)/nccl-prof report build/demo --limit 6 --html build/demo.html
+	$(BIN)/nccl-prof report build/demo --html build/demo.html
 
 PYTEST_IN_PARALLEL := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -p no:benchmark
 
