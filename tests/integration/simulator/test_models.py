@@ -200,6 +200,7 @@ def test_the_profiler_finds_the_grid_and_the_steps_of_a_model(tmp_path):
         (4, {"tp": 3}, "tp"),
         (4, {"tp": 16}, "tp"),  # The model has 8 kv_heads.
         (5, {"pp": 5}, "pp"),
+        (16, {"layers": 80, "tp": 8, "pp": 6}, "pp"),  # 5 fits the layers, but not the ranks.
         (3, {"tp": 8, "pp": 2}, "pp"),
         (4, {"tp": 8, "dp": 3}, "dp"),
         (4, {"tp": 8, "dp": 2}, "dp"),

@@ -209,14 +209,14 @@ class ModelKeys:
             sizes["the sequence_length of {:,}"] = self._get("sequence_length")
         return {text.format(size): size for text, size in sizes.items()}
 
-    def _check_shape(self) -> None:
+    def _check_shape(self, n_ranks: int) -> None:
         hidden, heads, experts = self._get("hidden"), self._get("heads"), self._get("experts")
         self._require_divisor("heads", heads, hidden, f"the hidden size of {hidden:,}")
         self._require_divisor("kv_heads", self._get("kv_heads", heads), heads, f"the {heads} heads")
         tp, sizes = self._get("tp"), self._split_by_tp()
         for what, size in sizes.items():
             if size % tp:
-                fit = _nearest_divisor(tp, math.gcd(*sizes.values()))
+                fit = self._fit_of("tp", n_ranks)
                 raise self._error("tp", f"{tp:,} does not divide {what}. tp = {fit} would fit.")
         if self._get("active_experts") > experts:
             problem = f"the model has only {experts}. active_experts = {experts} would fit."
@@ -255,7 +255,7 @@ class ModelKeys:
             return (each - 1, *[each] * (n_chunks - 2), each - 1)
         return None
 
-    def _layers_of_chunks(self) -> tuple[int, ...]:
+    def _layers_of_chunks(self, n_ranks: int) -> tuple[int, ...]:
         pp, chunks, layers = self._get("pp"), self._chunks, self._get("layers")
         if pp > limits.MAX_STAGES:
             raise self._error("pp", f"a pipeline may have {limits.MAX_STAGES} stages. Lower it.")
@@ -265,7 +265,7 @@ class ModelKeys:
             fit = _nearest(chunks, lambda each: bool(self._split_layers(pp * each)), layers)
             problem = f"{layers} layers do not split evenly into {chunks} chunks on {pp} stages."
             raise self._error("chunks", f"{problem} chunks = {fit} would fit.")
-        fit = _nearest(pp, lambda each: bool(self._split_layers(each * chunks)), layers)
+        fit = self._fit_of("pp", max(n_ranks // self._get("tp"), 1))
         problem = f"{layers} layers do not split evenly into {pp} stages."
         raise self._error("pp", f"{problem} pp = {fit} would fit.")
 
@@ -293,8 +293,8 @@ class ModelKeys:
 
     def training(self, nodes: int, gpus_per_node: int) -> Training:
         """Check the model against a job of this size."""
-        self._check_shape()
-        layers_of_chunks = self._layers_of_chunks()
+        self._check_shape(nodes * gpus_per_node)
+        layers_of_chunks = self._layers_of_chunks(nodes * gpus_per_node)
         degrees = self._fit_ranks(nodes, gpus_per_node)
         # The ranks that hold different experts are neighbours among the shards, if there are any.
         holder, ep = "fsdp" if degrees["fsdp"] > 1 else "dp", self._get("ep")
