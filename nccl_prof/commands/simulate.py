@@ -109,7 +109,7 @@ def simulate(
         ),
     ] = None,
     without_straggler: Annotated[
-        str | None, Option(metavar="RANK", help="Run a trace again with this rank on time.")
+        list[str] | None, Option(metavar="RANK", help="Run a trace again with this rank on time.")
     ] = None,
     run: RunOption = None,
     last: LastOption = None,
@@ -147,7 +147,7 @@ def simulate(
         "device": device,
         "run": run,
         "last": last,
-        "without_straggler": without_straggler,
+        "without_straggler": ",".join(without_straggler) if without_straggler else None,
     }
     if sweep:
         lists = _parse_assignments(sweep, "--sweep", "nodes=2,4,8")

@@ -68,8 +68,14 @@ def must_wait(
     is_incomplete = groups.group_any(lacks[matches.message], matches.unit, len(unit_ns))
     if frontier.is_caught_up:
         is_incomplete &= unit_ns > frontier.now_ns - _MAX_WAIT_NS
-    blocking_ns = np.append(unit_ns[is_incomplete], frontier.held_ns)
-    blocking_ns = blocking_ns[blocking_ns > frontier.now_ns - _MAX_BLOCKING_NS]
+    # While there is more to read, a reader soon hands over what it holds. On a communicator that
+    # is used once in a step, that may take until the next step.
+    max_held_ns = _MAX_BLOCKING_NS if frontier.is_caught_up else _MAX_WAIT_NS
+    incomplete_ns = unit_ns[is_incomplete]
+    blocking_ns = np.append(
+        incomplete_ns[incomplete_ns > frontier.now_ns - _MAX_BLOCKING_NS],
+        frontier.held_ns[frontier.held_ns > frontier.now_ns - max_held_ns],
+    )
     waits = (is_incomplete | (unit_ns >= blocking_ns.min(initial=groups.HIGHEST)))[matches.unit]
     if np.count_nonzero(waits) <= frontier.max_waiting:
         return waits, 0

@@ -94,7 +94,7 @@ def simulate(
     if isinstance(workload, Workload) or not names_a_trace(workload):
         if (run, last, without_straggler) != (None, None, None):
             raise Error(
-                "only a trace has runs, an end to read or a straggler to cure; this is a workload."
+                "only a trace takes --run, --last or --without-straggler, and this is a workload."
             )
         shared_options: dict[str, Any] = {
             "faults": faults,

@@ -76,7 +76,7 @@ def sweep(workload: WorkloadLike, values: Mapping[str, Iterable[Any]], **options
     """
     for option in _OPTIONS_OF_ONE_RUN:
         if options.get(option):
-            raise Error(f"a sweep only works out times, so it takes no {option}. Leave it out.")
+            raise Error(f"a sweep only works out times, and runs no plugin. Leave out --{option}.")
     fixed = dict(options.pop("settings", None) or {})
     combinations = _combinations(values)
     if twice := combinations[0].keys() & set(map(setting_name, fixed)):

@@ -119,9 +119,11 @@ class Learner:
             parts = self._dropped + [each.of_workers(examples) for each in self.held]
             kernels = Kernels.concat([part[0] for part in parts])
             least_gap_ns = np.concatenate([part[1] for part in parts])
+            # A kernel on another stream may run much later than its call, and so in a later window.
+            order = np.argsort(kernels.call_ns, kind="stable")
             found = [
                 find_pattern(kernels.take(rows), least_gap_ns[rows])
-                for rows in (np.flatnonzero(kernels.worker == worker) for worker in examples)
+                for rows in (order[kernels.worker[order] == worker] for worker in examples)
             ]
             has_pattern = np.array([each is not None for each in found])
             if 2 * has_pattern[place].sum() > n_workers:

@@ -5,6 +5,9 @@ reduction that goes on through the job. That makes a step hold all the micro-bat
 accumulated, while calls for logging and evaluation do not count. A job with no such reduction is
 anchored on its rarest kind of kernel. The anchors of one step are then told from the next step's by
 their sizes, by the calls between them, or by the time between them.
+
+The buckets of a large model's backward pass come in a *burst*, between long stretches of other
+calls. They repeat from layer to layer, but a whole burst counts as one reduction.
 """
 
 from dataclasses import dataclass
@@ -24,6 +27,10 @@ _MIN_BYTES_SHARE = 0.002
 _MIN_GRADIENT_SHARE = 0.02
 # A reduction that is this much smaller than the others of its kind is no anchor.
 _MIN_SIZE_SHARE = 0.02
+# A burst ends where its kind is absent for this many times as many kernels as it usually is.
+_ABSENCE_FACTOR = 8
+# Such absences must hold this share of the other kernels, as forward passes do and logging does not.
+_MIN_ABSENT_SHARE = 0.25
 # The first fifth of the anchors may belong to the start-up.
 _START_UP_SHARE = 0.2
 # Something is regular if it holds this often.
@@ -104,6 +111,28 @@ def _between(values: Array, anchors: Array) -> Array:
     return np.diff(values.cumsum()[anchors])
 
 
+def _burst_lengths(kernels: Kernels, rows: Array) -> Array:
+    """Count these kernels in each whole burst. If they come in no bursts, each is its own."""
+    alone = np.ones(len(rows), np.int64)
+    if len(rows) < _ABSENCE_FACTOR:
+        return alone
+    # There is an absence before each of them, and one after the last.
+    absences = np.diff(rows, prepend=-1, append=len(kernels))
+    is_long = absences >= _ABSENCE_FACTOR * np.quantile(absences, 0.75)
+    # A pause within a burst is much shorter than the absence in which a typical other kernel lies.
+    is_long &= absences * _ABSENCE_FACTOR >= np.median(np.repeat(absences, absences))
+    is_between = np.repeat(is_long, absences)[: len(kernels)]
+    is_between[rows] = False
+    # Between bursts a job goes on with its layers or its pipeline. Other calls are another phase,
+    # such as an evaluation, and there are then whole steps within each burst.
+    is_same_work = np.isin(kernels.kind, kernels.kind[~is_between]) | kernels.has(Flag.PAIR)
+    if (is_between & is_same_work).sum() < _MIN_ABSENT_SHARE * (len(kernels) - len(rows)) + 1:
+        return alone
+    lengths = np.diff(np.flatnonzero(is_long[1:-1]) + 1, prepend=0, append=len(rows))
+    is_cut_short = len(lengths) > 1 and lengths[-1] < lengths[-2]
+    return lengths[:-1] if is_cut_short else lengths
+
+
 def _anchors_per_step(kernels: Kernels, least_gap_ns: Array, anchors: Array) -> int:
     """Count the anchors in a step, where their sizes do not tell."""
     is_tiny = kernels.has(Flag.TINY)
@@ -163,6 +192,9 @@ def _pattern_of_kind(kernels: Kernels, least_gap_ns: Array, kind: int) -> StepPa
     period = (
         by_size if by_size and by_size > 1 else _anchors_per_step(kernels, least_gap_ns, settled)
     )
+    burst_length, share = _mode(_burst_lengths(kernels, anchors))
+    if share > 0.5 and burst_length < len(settled):
+        period = max(period, burst_length)
     # A host that waits for its GPU does so between steps. If it never does, the longest gap tells.
     phase = _best_phase(np.diff(kernels.call_ns[settled]) + _between(least_gap_ns, settled), period)
     last_sizes = sizes[phase::period]
@@ -184,12 +216,17 @@ def _pattern_of_kind(kernels: Kernels, least_gap_ns: Array, kind: int) -> StepPa
     return StepPattern(kind, min_bytes, max_bytes, period, first, n_trailing, n_start_up)
 
 
+def _count_bursts(kernels: Kernels, rows: Array, kind: Array) -> Array:
+    """Count the bursts of each kind. `kind` numbers the kinds of these rows from 0."""
+    n_kinds = int(kind.max(initial=-1)) + 1
+    return np.array([len(_burst_lengths(kernels, rows[kind == each])) for each in range(n_kinds)])
+
+
 def _rarest_kinds(kernels: Kernels, is_eligible: Array) -> list[int]:
     """Return the kinds that go on through the job and carry enough data, the rarest first."""
     rows = np.flatnonzero(is_eligible)
-    kinds, first, number, counts = np.unique(
-        kernels.kind[rows], return_index=True, return_inverse=True, return_counts=True
-    )
+    kinds, first, number = np.unique(kernels.kind[rows], return_index=True, return_inverse=True)
+    counts = _count_bursts(kernels, rows, number)
     last = np.zeros(len(kinds), np.int64)
     last[number] = rows
     span = last - rows[first]
@@ -205,7 +242,8 @@ def _rarest_kinds(kernels: Kernels, is_eligible: Array) -> list[int]:
 def _is_too_short(kernels: Kernels, is_reduction: Array) -> bool:
     """Tell whether gradients were reduced only once or twice. What repeats is then a layer."""
     rows = np.flatnonzero(is_reduction)
-    _, kind, counts = np.unique(kernels.kind[rows], return_inverse=True, return_counts=True)
+    _, kind = np.unique(kernels.kind[rows], return_inverse=True)
+    counts = _count_bursts(kernels, rows, kind)
     is_after_start_up = rows > _START_UP_SHARE * len(kernels)
     n_bytes = np.bincount(kind, kernels.bytes[rows] * is_after_start_up, len(counts))
     return bool(((counts < MIN_STEPS) & (n_bytes > _MIN_GRADIENT_SHARE * n_bytes.sum())).any())

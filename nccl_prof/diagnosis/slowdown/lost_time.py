@@ -11,7 +11,7 @@ from nccl_prof.diagnosis.findings import Finding
 from nccl_prof.diagnosis.slowdown.case import Case
 from nccl_prof.diagnosis.slowdown.costs import weigh
 from nccl_prof.diagnosis.slowdown.evidence import GpuEvidence
-from nccl_prof.diagnosis.slowdown.peers import Comparison, compare_with_peers
+from nccl_prof.diagnosis.slowdown.peers import MIN_DELAY_NS, Comparison, compare_with_peers
 from nccl_prof.diagnosis.slowdown.replay import Replay
 from nccl_prof.diagnosis.slowdown.shared_faults import (
     imbalance_finding,
@@ -31,6 +31,8 @@ _MIN_TIMED_SHARE = 0.1
 # A rank may be a victim if it waits longer than its peers by this share of its excess.
 _VICTIM_WAITING_SHARE = 0.25
 _MIN_UNEVEN_STEPS = 5
+# The median gaps of healthy ranks differ by less than this.
+_MIN_STEADY_DELAY_NS = 20_000
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,16 @@ def _shows_imbalance(suspect: Suspect, account: Account) -> bool:
     return account.source != Source.NONE and len(suspect.late_rows) >= _MIN_UNEVEN_STEPS
 
 
+def _small_steady_delay_ns(compared: Comparison) -> int:
+    """Return the time lost to a rank that is always late, but by too little to be named for it.
+
+    In a job with very short steps, that can be much of the time.
+    """
+    usual_ns = np.median(compared.excess_ns, axis=0)
+    is_small = (usual_ns >= _MIN_STEADY_DELAY_NS) & (usual_ns < MIN_DELAY_NS)
+    return round(usual_ns[is_small].max(initial=0) * compared.weight.sum())
+
+
 def explain_lost_time(
     account: Account, facts: TraceFacts, gpu: GpuEvidence, has_slow_network: bool = False
 ) -> LostTime | None:
@@ -100,6 +112,7 @@ def explain_lost_time(
         else:
             unexplained_ns += fault.cost_ns
     if has_steps:
+        unexplained_ns = max(unexplained_ns, _small_steady_delay_ns(compared))
         history = job_history(compared, costs.faults)
         unexplained_ns += 0 if has_slow_network else history.unexplained_ns
         # A slow link or channel is the better explanation of longer transfers.

@@ -8,7 +8,7 @@ from typing import Any
 
 from nccl_base.drafts import atomic_write
 from nccl_base.errors import Error
-from nccl_base.units import format_bytes
+from nccl_base.units import counted, format_bytes
 from nccl_sim.config.toml_files import MAX_FILE_BYTES, find_file
 from nccl_sim.model.machine import PRESETS
 from nccl_sim.workload.layers import FORMAT, Layers, WorkloadLike
@@ -65,7 +65,10 @@ def write_workload(
         "step": job.steps,
         "fault": [fault for each in layers.bottom_up() for fault in each.get("fault", [])] or None,
     }
-    content = tomli_w.dumps(_as_toml_value(table), indent=2).encode(errors="replace")
+    text = tomli_w.dumps(_as_toml_value(table), indent=2)
+    if job.model:
+        text = f"# These steps are right only for {counted(job.nodes, 'node')}.\n{text}"
+    content = text.encode(errors="replace")
     if len(content) > MAX_FILE_BYTES:
         raise Error(
             f"the workload would take {format_bytes(len(content))}, and a file may have "

@@ -208,3 +208,18 @@ def test_diff_gates_on_the_step(tmp_path, steps, passed):
     nccl_prof.simulate(workload(*STEP, steps=40), tmp_path / "a")
     nccl_prof.simulate(workload(*steps, steps=40, seed=1), tmp_path / "b")
     assert nccl_prof.diff(tmp_path / "a", tmp_path / "b", fail_over="10%").passed is passed
+
+
+@pytest.mark.parametrize("factor", [1.5, 2])
+def test_delays_too_short_to_name_still_deny_the_all_clear(tmp_path, factor):
+    job = Workload(
+        steps=50,
+        step=[Step(repeat=16, do=[Step(compute="50us"), Step(op="AllReduce", bytes="64KiB")])],
+    )
+    healthy = nccl_prof.simulate(job, tmp_path / "healthy")
+    slow = nccl_prof.simulate(job, tmp_path / "slow", faults=[f"straggler,rank=3,factor={factor}"])
+    assert nccl_prof.open(tmp_path / "healthy").diagnose().all_clear
+    diagnosis = nccl_prof.open(tmp_path / "slow").diagnose()
+    assert not diagnosis.all_clear
+    lost_share = 1 - healthy.duration_ns / slow.duration_ns
+    assert diagnosis.unexplained_share == pytest.approx(lost_share, rel=0.25)

@@ -253,3 +253,34 @@ def test_a_job_too_large_for_a_trace_is_refused_only_if_one_is_asked_for(tmp_pat
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "reference" / "models.md").read_text()
     assert [each.name for each in fields(Model) if f"`{each.name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"tp": 2, "layers": 16, "batch": 32},
+        {"tp": 2, "pp": 2, "layers": 16, "batch": 32},
+        {"tp": 2, "pp": 2, "fsdp": 2, "layers": 16, "batch": 32},
+        {"pp": 4, "schedule": "gpipe", "layers": 8, "batch": 16},
+        {"tp": 2, "fsdp": 2, "layers": 80},
+        {"tp": 2, "pp": 2, "layers": 40, "batch": 32},
+    ],
+)
+@pytest.mark.parametrize("n_steps", [3, 7])
+@pytest.mark.quick(1)
+def test_the_profiler_takes_no_layer_or_micro_batch_for_a_step(tmp_path, model, n_steps):
+    workload = job({"nodes": 1, "steps": n_steps, "jitter": 1}, preset="llama3-8b", **model)
+    simulated = nccl_prof.simulate(workload, tmp_path)
+    report = nccl_prof.open(tmp_path).report()
+    assert report.steps.n_steps == n_steps
+    assert report.steps.p50_ns == pytest.approx(simulated.step_ns, rel=0.02)
+    assert "straggler" not in [finding.kind for finding in report.diagnosis.findings]
+
+
+@pytest.mark.slow
+def test_steps_of_many_seconds_keep_their_calls_together(tmp_path):
+    nccl_prof.simulate("llama3-70b", tmp_path, nodes=8, steps=5, settings={"batch": 32})
+    trace = nccl_prof.open(tmp_path)
+    sql = "SELECT min(own_ns) / max(own_ns) FROM steps WHERE step > 0"
+    assert value(trace, sql) > 0.9
+    assert trace.diagnose().all_clear

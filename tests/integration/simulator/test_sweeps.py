@@ -86,7 +86,7 @@ def test_a_sweep_of_a_trace_starts_from_its_recorded_step():
         ({"nic": ["0Gb/s"]}, {}, "not a number from"),
         ({"nodes": [2, 0]}, {}, "^with nodes=0: "),
         ({"tp": [2]}, {}, "this workload has none"),
-        ({"nodes": [2]}, {"output": "trace"}, "takes no output"),
+        ({"nodes": [2]}, {"output": "trace"}, "Leave out --output"),
     ],
 )
 def test_a_mistake_in_a_sweep_is_named(values, options, message):
