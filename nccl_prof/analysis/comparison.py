@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import Condition
@@ -18,6 +19,7 @@ from nccl_prof.reader.columns import UNKNOWN
 _WHOLE_OP = -1  # This stands in place of a channel.
 
 
+@displayable
 @dataclass(frozen=True)
 class Change:
     comm: str
@@ -32,6 +34,7 @@ class Change:
     verdict: str  # slower, faster, same, or too_few.
 
 
+@displayable
 @dataclass(frozen=True)
 class Unmatched:
     comm: str
@@ -39,6 +42,7 @@ class Unmatched:
     bytes: int | None
 
 
+@displayable
 @dataclass(frozen=True)
 class Comparison:
     operations: list[Change]  # Largest slowdown first.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array, Columns, Table, rows_of
@@ -27,6 +28,7 @@ _TITLES = {
 }
 
 
+@displayable
 @dataclass(frozen=True)
 class Stalls:
     """Sums up the PC samples of NCCL's kernels, of the application's, or of unnamed code."""

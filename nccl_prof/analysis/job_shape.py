@@ -11,6 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.group_table import GroupTable
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
@@ -42,6 +43,7 @@ class Use(IntEnum):
     OTHER = 6
 
 
+@displayable
 @dataclass(frozen=True)
 class Family:
     name: str  # The name that its communicators share, or else its role, or else its first name.
@@ -51,6 +53,7 @@ class Family:
     comms: list[str]
 
 
+@displayable
 @dataclass(frozen=True)
 class JobShape:
     n_ranks: int

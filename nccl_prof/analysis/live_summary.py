@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.group_table import GroupTable
@@ -23,6 +24,7 @@ _MAX_EXACT_OPS = 50_000
 _FUNC_BITS = 24
 
 
+@displayable
 @dataclass(frozen=True)
 class Rate:
     comm: str
@@ -34,6 +36,7 @@ class Rate:
     busbw_gb_per_s: float | None  # Over the transfer alone.
 
 
+@displayable
 @dataclass(frozen=True)
 class LateRank:
     rank: int
@@ -41,6 +44,7 @@ class LateRank:
     lateness_p50_ns: int  # After the first to come, on those.
 
 
+@displayable
 @dataclass(frozen=True)
 class Snapshot:
     now_ns: int

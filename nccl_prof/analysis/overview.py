@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
+from nccl_base.display import displayable
 from nccl_base.units import counted, format_bytes, format_ns, named_ranks
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.totals import Untimed
@@ -52,12 +53,14 @@ _SUSPICIONS = {
 }
 
 
+@displayable
 @dataclass(frozen=True)
 class Note:
     kind: str
     message: str
 
 
+@displayable
 @dataclass(frozen=True)
 class Overview:
     n_ranks: int

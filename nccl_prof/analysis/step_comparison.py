@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.medians import Median, verdict_on
 from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.analysis.steps.learning import Source
@@ -12,6 +13,7 @@ from nccl_prof.reader.columns import Array
 _PARTS = ("own_ns", "waiting_ns", "transfer_ns")
 
 
+@displayable
 @dataclass(frozen=True)
 class StepChange:
     # One of step_ns, own_ns, waiting_ns, transfer_ns, calls and bytes, of which all but the first

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from nccl_base.display import displayable
 from nccl_base.units import format_ns
 
 # A job that loses this share of its time for no known reason gets no all-clear.
@@ -24,6 +25,7 @@ class Action(str, Enum):
         return self.value
 
 
+@displayable
 @dataclass(frozen=True)
 class Finding:
     kind: str
@@ -42,6 +44,7 @@ class Finding:
     action: Action = Action.INVESTIGATE
 
 
+@displayable
 @dataclass(frozen=True)
 class Coverage:
     """Says that some kinds of finding were looked for, or why they could not be."""
@@ -51,6 +54,7 @@ class Coverage:
     message: str
 
 
+@displayable
 @dataclass(frozen=True)
 class RankGroup:
     """Describes ranks that were in the same position when their records ended."""
@@ -66,6 +70,7 @@ class RankGroup:
     last_heartbeat_ns: int | None  # Of several ranks, this is the earliest.
 
 
+@displayable
 @dataclass(frozen=True)
 class Diagnosis:
     findings: list[Finding]  # The worst comes first.

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from nccl_base.display import displayable
 from nccl_base.drafts import atomic_write
 from nccl_base.errors import Error
 from nccl_prof import _format
 from nccl_prof.reader.workspace import Workspace
 
 
+@displayable
 @dataclass(frozen=True)
 class Written:
     """One file that an export wrote. `n_rows` counts its rows, slices or samples."""
@@ -21,6 +23,7 @@ class Written:
     n_rows: int
 
 
+@displayable
 @dataclass(frozen=True)
 class Exported:
     """The result of an export. `to` is the name of its format."""

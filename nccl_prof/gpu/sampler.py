@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nccl_base.display import displayable
 from nccl_base.units import parse_bytes, parse_ns
 from nccl_prof.gpu.library import (
     MetricBatch,
@@ -26,6 +27,7 @@ class Metric:
     description: str
 
 
+@displayable
 @dataclass(frozen=True)
 class Samples:
     """A batch of consecutive samples from one device. Times are on the clock of `time.time_ns`."""

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from nccl_base import mpi
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.plugin_settings import ALWAYS_RECORD
 from nccl_base.units import counted, parse_bytes
@@ -26,8 +27,9 @@ _MPI_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _POLL_SECONDS = 0.02
 
 
+@displayable
 @dataclass(frozen=True)
-class Check:
+class BenchCheck:
     """The result of one function at one size, over all ranks."""
 
     func: str
@@ -36,13 +38,14 @@ class Check:
     event_ns: int  # CUDA events' time for one call, with the gap before the next.
 
 
+@displayable
 @dataclass(frozen=True)
 class BenchResult:
     """The result of `bench`."""
 
     trace: Path
     sharing: str | None  # How ranks shared a GPU, if they had to.
-    checks: list[Check]
+    checks: list[BenchCheck]
     summary: Summary
 
 
@@ -76,10 +79,10 @@ def _make_plan(
     return sweep.Plan(funcs, sizes, iterations, n_ranks, nccl)
 
 
-def _combine(by_rank: list[list[sweep.Measurement]]) -> list[Check]:
+def _combine(by_rank: list[list[sweep.Measurement]]) -> list[BenchCheck]:
     """Merge the ranks' measurements. A check is correct if all are, and has their median time."""
     return [
-        Check(
+        BenchCheck(
             func=of_ranks[0].func,
             bytes=of_ranks[0].bytes,
             correct=all(each.correct for each in of_ranks),
@@ -120,7 +123,7 @@ def _wait_for_first_failure(processes: list[subprocess.Popen[bytes]]) -> int:
 
 def _run_locally(
     plan: sweep.Plan, n_gpus: int, threads: bool, settings: dict[str, str]
-) -> list[Check]:
+) -> list[BenchCheck]:
     """Start the ranks on this host, as a process each or as the threads of one process."""
     all_ranks = list(range(plan.n_ranks))
     ranks_by_process = [all_ranks] if threads else [[rank] for rank in all_ranks]
@@ -148,7 +151,7 @@ def _run_locally(
 
 def _run_under_mpi(
     plan: sweep.Plan, n_gpus: int, settings: dict[str, str]
-) -> tuple[list[Check], str | None]:
+) -> tuple[list[BenchCheck], str | None]:
     """Run as one of mpirun's ranks. Return the checks, and a note if ranks shared a GPU."""
     world = mpi.world("under mpirun, bench")
     host = world.Split_type(mpi.library("bench").COMM_TYPE_SHARED)

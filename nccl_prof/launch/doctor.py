@@ -13,6 +13,7 @@ from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.extras import CUDA_EXTRAS
 from nccl_base.libraries import plugin_path
@@ -75,6 +76,7 @@ class Status(str, Enum):
     PROBLEM = "problem"
 
 
+@displayable
 @dataclass(frozen=True)
 class Check:
     name: str
@@ -82,6 +84,7 @@ class Check:
     message: str
 
 
+@displayable
 @dataclass(frozen=True)
 class Checkup:
     checks: list[Check]

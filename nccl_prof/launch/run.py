@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
 from nccl_base.plugin_settings import configured_folder, fill_placeholders, is_disabled
@@ -43,6 +44,7 @@ _STATUS_NOT_FOUND = 127
 _STATUS_NOT_EXECUTABLE = 126
 
 
+@displayable
 @dataclass(frozen=True)
 class RunResult:
     """The result of `run`."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from nccl_base.display import displayable
 from nccl_base.drafts import atomic_write
 from nccl_base.errors import Error
 from nccl_base.trace_folders import holds_a_run, is_trace
@@ -21,6 +22,7 @@ _MAX_LISTED = 5
 _MAX_NOTES_IN_ERROR = 3
 
 
+@displayable
 @dataclass(frozen=True)
 class CalibrationResult:
     """The result of `calibrate`: where the machine was saved, and how well it fits."""

@@ -4,12 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
 from nccl_base.trace_folders import holds_a_run
 from nccl_sim.tape.replay import replay as play
 
 
+@displayable
 @dataclass(frozen=True)
 class Replayed:
     """The result of `replay`."""

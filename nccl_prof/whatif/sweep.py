@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_prof.whatif.simulate import simulate
 from nccl_sim.engine.simulate import Simulated
@@ -16,6 +17,7 @@ MAX_RUNS = 256
 _OPTIONS_OF_ONE_RUN = ("output", "plugin", "abi", "events", "nccl", "live", "device")
 
 
+@displayable
 @dataclass(frozen=True)
 class SweepRow:
     """This is the result of one run. Its other fields are those of `simulate`."""
@@ -30,6 +32,7 @@ class SweepRow:
     bottleneck: str | None
 
 
+@displayable
 @dataclass(frozen=True)
 class Swept:
     """The result of `sweep`. Each list has the entries of all the runs, once."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.job_shape import Use
 from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.analysis.steps.learning import Source
@@ -36,6 +37,7 @@ class Transfer:
 ExpectedTime = Callable[[Transfer], float]
 
 
+@displayable
 @dataclass(frozen=True)
 class FamilyTime:
     """Holds one rank's means for a step. Times are None if nothing could be timed."""
@@ -50,6 +52,7 @@ class FamilyTime:
     expected_busbw_gb_per_s: float | None
 
 
+@displayable
 @dataclass(frozen=True)
 class Steps:
     n_steps: int

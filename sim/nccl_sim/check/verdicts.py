@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from nccl_base.display import displayable
 from nccl_base.drafts import atomic_write
 from nccl_base.errors import Error
 from nccl_base.units import format_bytes, parse_ns
@@ -30,6 +31,7 @@ _FIRST_EXTRA_THREAD = 10
 _FAILS_ANYWAY = "It fails without this."
 
 
+@displayable
 @dataclass(frozen=True)
 class Verdict:
     """The outcome of one check, at one version of the ABI."""
@@ -45,6 +47,7 @@ class Verdict:
     output: str = ""
 
 
+@displayable
 @dataclass(frozen=True)
 class PluginChecked:
     """The result of `check_plugin`."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_sim import _host
 from nccl_sim.model.cost import Limit
 from nccl_sim.model.links import LinkKind, Links
@@ -12,6 +13,7 @@ from nccl_sim.model.links import LinkKind, Links
 MIN_NAMED_DELAY_SHARE = 0.01
 
 
+@displayable
 @dataclass(frozen=True)
 class Bottleneck:
     """This says what limited the transfers. Shares are of their time, summed over the ranks."""

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.libraries import plugin_path
 from nccl_base.trace_folders import holds_a_run, staged
@@ -40,6 +41,7 @@ NO_TRACE_NOTE = "No trace was written, since only nccl-prof's own plugin writes 
 _EVENT_WORDS = ("net", "phases", "launches", "proxy", "all", "channels", "-channels")
 
 
+@displayable
 @dataclass(frozen=True)
 class Live:
     """Describes how a live run was carried out. The device is that of rank 0."""
@@ -56,6 +58,7 @@ class Live:
     event_ns: list[int]  # By rank: the time in its kernels, from the device's own events.
 
 
+@displayable
 @dataclass(frozen=True)
 class Simulated:
     """The result of `simulate`. docs/reference/simulation.md describes its fields."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_base.operations import Op
 from nccl_sim.model.fit import MIN_SIGNIFICANT_BYTES, fit_parameters, relative_errors
 from nccl_sim.model.machine import CalibratedRange, Machine
@@ -23,6 +24,7 @@ _CLEARLY_BETTER_LOSS = 0.8
 _MAX_FITTED_ROWS = 3000
 
 
+@displayable
 @dataclass(frozen=True)
 class FitError:
     """This says how far the model is from some measurements, as shares of the measured time."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.operations import Op
 from nccl_sim.config.field_types import ChannelCount, GpusPerNode, NodeCount, OpName
@@ -16,6 +17,7 @@ from nccl_sim.model.machine import load_machine
 _DEFAULT_SIZES = [1024 * 4**power for power in range(12)]
 
 
+@displayable
 @dataclass(frozen=True)
 class PredictedRow:
     """This is the prediction for one size."""
@@ -30,6 +32,7 @@ class PredictedRow:
     outside: list[str]  # What lies outside the calibrated range.
 
 
+@displayable
 @dataclass(frozen=True)
 class Predicted:
     machine: str
