@@ -8,7 +8,7 @@ from nccl_prof._version import __version__
 
 if TYPE_CHECKING:
     from nccl_base.libraries import plugin_path
-    from nccl_prof import gpu
+    from nccl_prof import gpu, results
     from nccl_prof._labels import pause, region, resume, step
     from nccl_prof.comparison import diff
     from nccl_prof.launch.bench import bench
@@ -42,6 +42,7 @@ __all__ = [
     "predict",
     "region",
     "replay",
+    "results",
     "resume",
     "run",
     "simulate",
@@ -73,8 +74,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "gpu":
-            return import_module("nccl_prof.gpu")
+        if name in ("gpu", "results"):
+            return import_module(f"nccl_prof.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'nccl_prof' has no attribute {name!r}")
         module, _, attribute = _HOMES[name].rpartition(".")

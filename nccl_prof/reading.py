@@ -168,8 +168,9 @@ class Reading:
                 self.index, on_steps=lambda *closed: store.add_steps(rows_of_cells(*closed))
             )
             store.add_windows(self._first_rank_windows(steps))
-            steps.result()
-        database = Database(store, self.facts.metadata, self.work)
+            shape = steps.result().shape
+        families = {comm: family.name for family in shape.families for comm in family.comms}
+        database = Database(store, self.facts.metadata, families, self.work)
         if has_summaries(self.path):
             from nccl_prof.summaries.tables import add_tables
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
+from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.team import MpiTeam, Team
 from nccl_base.units import parse_bytes, parse_ns
@@ -22,7 +23,14 @@ from nccl_prof.analysis.filters import (
     workers_of,
 )
 from nccl_prof.analysis.gpu_use import StallCounts
-from nccl_prof.analysis.latency import ChannelReport, OperationLatencies, Report, Summary
+from nccl_prof.analysis.latency import (
+    ChannelLatency,
+    ChannelReport,
+    OperationLatencies,
+    OperationLatency,
+    Report,
+    Summary,
+)
 from nccl_prof.analysis.overview import Overview, overview, with_rounding_note
 from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.analysis.steps.summary import summarise_steps
@@ -41,11 +49,18 @@ if TYPE_CHECKING:
 
     from nccl_prof.pipeline.accumulator import Accumulator
     from nccl_prof.reader.columns import Columns
-    from nccl_prof.sql.query import Answer
+    from nccl_prof.sql.database import Session
+    from nccl_prof.sql.frames import Library
+    from nccl_prof.sql.query import Rows
     from nccl_prof.whatif.recording import RecordingWithNotes
 
 _Path = str | os.PathLike[str]
 _Labels = str | Iterable[str] | None
+_Parameters = Sequence[Any] | Mapping[str, Any] | None
+_Result = TypeVar("_Result")
+
+for _class in (ChannelLatency, ChannelReport, OperationLatency, Report, Summary):
+    displayable(_class)
 
 
 class _Diagnosed(NamedTuple):
@@ -177,14 +192,31 @@ class Trace:
         with self._together():
             return export(self, request, filters)
 
-    def query(
-        self, sql: str, parameters: Sequence[Any] | Mapping[str, Any] | None = None
-    ) -> list[dict[str, Any]]:
-        """Run DuckDB SQL on the tables, and return a dict for each row."""
-        return self._answer(sql, parameters).as_objects()
+    @overload
+    def query(self, sql: str, parameters: _Parameters = None, *, to: None = None) -> Rows: ...
+
+    @overload
+    def query(self, sql: str, parameters: _Parameters = None, *, to: Library) -> Any: ...
+
+    def query(self, sql: str, parameters: _Parameters = None, *, to: Library | None = None) -> Any:
+        """Run DuckDB SQL on the tables, and return a list with a dict for each row.
+
+        With `to`, return an "arrow" table, or a "pandas" or "polars" data frame, instead.
+        The SQL can read and write any file that this process can, so run only SQL that you trust.
+        """
+        from nccl_prof.sql.frames import check_library, fetch_frame
+        from nccl_prof.sql.query import fetch_rows
+
+        if to is None:
+            return self._with_tables(lambda tables: fetch_rows(tables, sql, parameters))
+        check_library(to)
+        return self._with_tables(lambda tables: fetch_frame(tables, sql, parameters, to))
 
     def close(self) -> None:
         self._reading.close()
+
+    def __repr__(self) -> str:
+        return f"Trace({str(self.path)!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -254,12 +286,10 @@ class Trace:
 
         return delays_of(self._reading, workers_of(self._reading.index, str(ranks)))
 
-    def _answer(self, sql: str, parameters: Any = None) -> Answer:
-        from nccl_prof.sql.query import run_query
-
+    def _with_tables(self, use: Callable[[Session], _Result]) -> _Result:
         if self._reading.work.team.size > 1:
             raise Error("SQL needs the whole trace in one process. Open it without MPI.")
-        return self._reading.with_database(lambda database: run_query(database, sql, parameters))
+        return self._reading.with_database(use)
 
     def _require_operations(self) -> None:
         """Raise an error if the trace is known to hold no operations. This never reads it."""

@@ -1,14 +1,13 @@
 """The command `query`."""
 
 import sys
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from nccl_prof.commands.options import (
-    Format,
-    FormatOption,
     LastOption,
     MemoryLimitOption,
     NameOption,
@@ -19,8 +18,17 @@ from nccl_prof.commands.options import (
     read_trace,
 )
 
+if TYPE_CHECKING:
+    from nccl_prof.sql.database import Session
+
 # A query prints every note but these, so that the user learns if the trace is not whole.
 _QUIET_NOTES = ("untimed", "unfinished", "plugin_warning")
+
+
+class RowFormat(str, Enum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
 
 
 def query(
@@ -31,36 +39,58 @@ def query(
     name: NameOption = None,
     memory_limit: MemoryLimitOption = None,
     no_cache: NoCacheOption = False,
-    format: FormatOption = Format.TABLE,
+    format: Annotated[
+        RowFormat, Option("--format", case_sensitive=False, help="How to print the rows.")
+    ] = RowFormat.TABLE,
 ) -> None:
-    """Run SQL on a trace's tables: ops, channels, workers, comms and more."""
-    from nccl_prof.reader.files import has_only_summaries
-    from nccl_prof.reporters.as_json import write_rows
-    from nccl_prof.reporters.rows import show_rows
-    from nccl_prof.reporters.terminal import Terminal
+    """Run SQL on a trace's tables: ops, channels, workers, comms and more.
 
-    def warn(message: str) -> None:
-        Terminal(sys.stderr).paragraph(message, "yellow", label="! ")
+    Rows are printed as they are found. "SHOW TABLES" lists the tables, and "DESCRIBE ops" lists a
+    table's columns.
+
+    A query can read and write any file that you can, so run only SQL that you trust.
+    """
+    from nccl_prof.reader.files import has_only_summaries
 
     sql = sys.stdin.read().removeprefix("\ufeff") if sql == "-" else sql
     if has_only_summaries(Path(trace)):
         from nccl_prof.sql.database import Session, connect
-        from nccl_prof.sql.query import run_query
         from nccl_prof.summaries.tables import add_tables
 
         prepare_to_read(name, memory_limit)
-        warn("The trace is gone, so the only tables are summaries and summary_findings.")
+        _warn(["The trace is gone, so the only tables are summaries and summary_findings."])
         session = Session(connect(temp_directory=""))
-        problems, answer = add_tables(session, Path(trace)), run_query(session, sql)
+        _warn(add_tables(session, Path(trace)))
+        _print_rows(session, sql, format)
+        return
+    opened = read_trace(trace, last=last, run=run, name=name, memory_limit=memory_limit)
+
+    def answer(tables: "Session") -> None:
+        # The pass that made the tables also gave the notes, so they cost nothing by now.
+        _warn([note.message for note in opened.overview.notes if note.kind not in _QUIET_NOTES])
+        _warn(opened._reading.summary_problems)
+        _print_rows(tables, sql, format)
+
+    opened._with_tables(answer)
+
+
+def _warn(messages: list[str]) -> None:
+    from nccl_prof.reporters.terminal import Terminal
+
+    for message in messages:
+        Terminal(sys.stderr).paragraph(message, "yellow", label="! ")
+
+
+def _print_rows(session: "Session", sql: str, format: RowFormat) -> None:
+    from nccl_prof.reporters.as_json import write_rows
+    from nccl_prof.reporters.rows import show_rows, write_csv
+    from nccl_prof.reporters.terminal import Terminal
+    from nccl_prof.sql.query import stream_csv, stream_rows
+
+    if format is RowFormat.CSV:
+        write_csv(stream_csv(session, sql), sys.stdout)
+    elif format is RowFormat.JSON:
+        write_rows(stream_rows(session, sql).as_dicts(), sys.stdout)
     else:
-        opened = read_trace(trace, last=last, run=run, name=name, memory_limit=memory_limit)
-        opened._answer("SELECT 1")  # The pass that makes the tables also gives the notes.
-        for note in (each for each in opened.overview.notes if each.kind not in _QUIET_NOTES):
-            warn(note.message)
-        problems, answer = opened._reading.summary_problems, opened._answer(sql)
-    for problem in problems:
-        warn(problem)
-    if format is Format.JSON:
-        write_rows(answer.as_objects(), sys.stdout)
-    else:
-        show_rows(Terminal(sys.stdout), answer)
+        show_rows(Terminal(sys.stdout), stream_rows(session, sql))
+    sys.stdout.flush()  # A full disk must be reported as an error, and not lost as Python exits.

@@ -12,6 +12,7 @@ from nccl_base.errors import Error
 from nccl_prof.analysis.filters import Condition, Filters
 from nccl_prof.exports.output import Exported, Written, replacing, scratch_file
 from nccl_prof.exports.request import OpenTrace, Request
+from nccl_prof.sql.csv_text import without_formula
 from nccl_prof.sql.database import Database, Session, parquet_scan, quoted
 from nccl_prof.sql.schema import ROWS
 
@@ -51,9 +52,7 @@ def _write_temporary_files(database: Database, table: str, only: Condition) -> l
 def _select_for_spreadsheets(database: Database, source: str) -> str:
     """Return a query that puts a quote before text that a spreadsheet would run as a formula."""
     columns = [
-        rf"""regexp_replace("{name}", '^(\s*[=+@-]|[\t\r])', '''\1') AS "{name}" """
-        if kind == "VARCHAR"
-        else f'"{name}"'
+        without_formula(f'"{name}"', kind) + f' AS "{name}"'
         for name, kind, *_ in database.execute(f"DESCRIBE FROM {source}").fetchall()
     ]
     return f"SELECT {', '.join(columns)} FROM {source}"

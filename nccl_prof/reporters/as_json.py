@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, TextIO
 
@@ -31,5 +32,9 @@ def write_object(result: object, file: TextIO) -> None:
     print(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, default=_plain), file=file)
 
 
-def write_rows(rows: list[dict[str, Any]], file: TextIO) -> None:
-    print(json.dumps(_finite(rows), default=_plain), file=file)
+def write_rows(batches: Iterator[list[dict[str, Any]]], file: TextIO) -> None:
+    """Write all the batches as one JSON list, each as soon as it arrives."""
+    items = (json.dumps(_finite(batch), default=_plain)[1:-1] for batch in batches)
+    file.write("[" + next(items, ""))
+    file.writelines(", " + each for each in items)
+    file.write("]\n")

@@ -74,7 +74,8 @@ class Terminal:
         gap = "  " if used + 2 * (len(padded) - 1) <= self.width else " "
         return [gap.join(row).rstrip() for row in zip(*padded, strict=True)]
 
-    def table(self, columns: Sequence[Column]) -> None:
+    def table(self, columns: Sequence[Column], with_heading: bool = True) -> None:
         heading, *rows = self.layout(columns)
-        self.line(heading, "bold")
+        if with_heading:
+            self.line(heading, "bold")
         self._console.file.writelines(self._printable(row) + "\n" for row in rows)

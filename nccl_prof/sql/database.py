@@ -160,6 +160,20 @@ class Session:
     def execute(self, sql: str, parameters: Any = None) -> Connection:
         return self._connection.execute(sql, parameters)
 
+    def has_statements(self, sql: str) -> bool:
+        return bool(self._connection.extract_statements(sql))
+
+    def relation(self, sql: str, parameters: Any = None) -> duckdb.DuckDBPyRelation:
+        """Run statements, and return the last one's result. A query runs only once that is read."""
+        rows = self._connection.sql(sql, params=parameters)
+        # For a statement such as SET, DuckDB 1 gives None where DuckDB 2 gives this empty result.
+        return self._connection.sql("SELECT true AS Success LIMIT 0") if rows is None else rows
+
+    def create_view(self, view: str, sql: str) -> dict[str, str]:
+        """Make a view of the last statement's result, and return the type of each column."""
+        self._connection.register(view, self.relation(sql))
+        return {name: kind for name, kind, *_ in self.execute(f"DESCRIBE {view}").fetchall()}
+
     def create(self, table: str, rows: list[dict[str, Any]], columns: str) -> None:
         """Create a small table. `columns` is such as "worker INT, host TEXT"."""
         types = dict(column.split() for column in columns.split(","))
@@ -191,7 +205,10 @@ class Session:
 class Database(Session):
     """Runs SQL on a whole trace."""
 
-    def __init__(self, store: Store, metadata: TraceMetadata, work: Workspace) -> None:
+    def __init__(
+        self, store: Store, metadata: TraceMetadata, families: Mapping[str, str], work: Workspace
+    ) -> None:
+        """Create the tables. `families` gives the family for each communicator's name."""
         windows = store.windows
         n_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         super().__init__(connect(threads=n_threads, temp_directory=""))
@@ -209,6 +226,7 @@ class Database(Session):
                 for number, shape in enumerate(metadata.shapes.all)
             ],
             "raw_texts": [{"text": number, "value": text} for number, text in texts.items()],
+            "raw_families": [{"name": name, "family": each} for name, each in families.items()],
         }
         for table, columns in ROWS.items():
             rows = (

@@ -81,6 +81,7 @@ ROWS = {
     "raw_shapes": "shape INT, func TEXT, dtype TEXT, algo TEXT, proto TEXT, variant TEXT, "
     "stream BIGINT, region TEXT, is_p2p BOOL, has_root BOOL, is_replay BOOL, is_copy_engine BOOL",
     "raw_texts": "text BIGINT, value TEXT",
+    "raw_families": "name TEXT, family TEXT",
 }
 
 VIEWS = f"""
@@ -113,6 +114,10 @@ CREATE VIEW ops AS SELECT
     known(step) AS step, region
 FROM raw_ops o JOIN members USING (member) JOIN raw_shapes USING (shape)
     LEFT JOIN raw_user_tags USING (op);
+
+CREATE VIEW ops_wide AS SELECT world_rank, host, name AS comm_name, family, ops.*
+FROM ops JOIN workers USING (worker)
+    JOIN (FROM comms LEFT JOIN raw_families USING (name)) USING (comm);
 
 CREATE VIEW steps AS SELECT
     step, worker, world_rank, start_ns, end_ns, end_ns - start_ns AS duration_ns,

@@ -22,8 +22,8 @@ STORED_TRACES = {
     for path in sorted(folder.iterdir())
     if path.is_dir()
 }
-# These hold so many samples that only their number is stored.
-COUNTED_TABLES = {"gpu_metrics", "pc_samples"}
+# Only the number of rows is stored for the two tables of samples, and for a view of `ops`.
+COUNTED_TABLES = {"gpu_metrics", "pc_samples", "ops_wide"}
 
 
 def as_json(result):

@@ -13,6 +13,7 @@ import typer.main
 
 import nccl_prof
 import nccl_prof.gpu
+import nccl_prof.results
 import nccl_sim
 import nccl_sim.devices
 from nccl_prof.commands.app import app
@@ -33,7 +34,7 @@ def names_visible_from(thing):
 
 
 def result_fields(path, annotation):
-    """List a result's fields by their path, since the names of its classes are private."""
+    """List a result's fields by the path along which a program reaches them."""
     if dataclasses.is_dataclass(annotation):
         hints = typing.get_type_hints(annotation, names_visible_from(annotation))
         for name, inner in hints.items():
@@ -67,6 +68,8 @@ def class_names(path, cls):
 
 
 def python_names():
+    # The fields of these classes are listed with the functions that return them.
+    yield from (f"name nccl_prof.results.{name}" for name in nccl_prof.results.__all__)
     for module in MODULES:
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
