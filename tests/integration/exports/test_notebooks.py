@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 import sys
 import typing
 from html.parser import HTMLParser
@@ -150,3 +151,12 @@ def test_every_result_class_is_public_and_displayable():
             returned.update(classes_within(annotation))
     assert returned == {getattr(results, name) for name in results.__all__}
     assert [cls for cls in returned if "_repr_html_" not in vars(cls)] == []
+
+
+@pytest.mark.slow
+def test_the_guide_runs_and_finds_the_slow_rank(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guide = (ROOT / "docs" / "guides" / "notebooks.md").read_text()
+    *cells, last_cell = re.findall(r"```python\n(.*?)```", guide, re.S)
+    exec("".join(cells), names := {})
+    assert eval(last_cell, names)["world_rank"][0] == 11
