@@ -4,6 +4,7 @@ Their names and fields are public. Their constructors are not, since a release m
 """
 
 from nccl_prof.analysis.comparison import Change, Comparison, Unmatched
+from nccl_prof.analysis.family_latency import FamilyLatency
 from nccl_prof.analysis.gpu_use import Stalls
 from nccl_prof.analysis.job_shape import Family, JobShape
 from nccl_prof.analysis.latency import (
@@ -47,6 +48,7 @@ __all__ = [
     "Diagnosis",
     "Exported",
     "Family",
+    "FamilyLatency",
     "FamilyTime",
     "Finding",
     "FitError",

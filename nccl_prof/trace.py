@@ -14,7 +14,7 @@ from nccl_base.errors import Error
 from nccl_base.team import MpiTeam, Team
 from nccl_base.units import parse_bytes, parse_ns
 from nccl_prof.analysis.channel_latency import ChannelLatencies
-from nccl_prof.analysis.family_latency import FamilyLatencies
+from nccl_prof.analysis.family_latency import FamilyLatencies, FamilyLatency
 from nccl_prof.analysis.filters import (
     Condition,
     Contents,
@@ -60,7 +60,7 @@ _Labels = str | Iterable[str] | None
 _Parameters = Sequence[Any] | Mapping[str, Any] | None
 _Result = TypeVar("_Result")
 
-for _class in (ChannelLatency, ChannelReport, OperationLatency, Report, Summary):
+for _class in (ChannelLatency, ChannelReport, FamilyLatency, OperationLatency, Report, Summary):
     displayable(_class)
 
 
