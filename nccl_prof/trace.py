@@ -9,12 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
-from nccl_base.display import displayable
 from nccl_base.errors import Error
 from nccl_base.team import MpiTeam, Team
 from nccl_base.units import parse_bytes, parse_ns
 from nccl_prof.analysis.channel_latency import ChannelLatencies
-from nccl_prof.analysis.family_latency import FamilyLatencies, FamilyLatency
+from nccl_prof.analysis.family_latency import FamilyLatencies
 from nccl_prof.analysis.filters import (
     Condition,
     Contents,
@@ -25,10 +24,8 @@ from nccl_prof.analysis.filters import (
 )
 from nccl_prof.analysis.gpu_use import StallCounts
 from nccl_prof.analysis.latency import (
-    ChannelLatency,
     ChannelReport,
     OperationLatencies,
-    OperationLatency,
     Report,
     Summary,
 )
@@ -59,9 +56,6 @@ _Path = str | os.PathLike[str]
 _Labels = str | Iterable[str] | None
 _Parameters = Sequence[Any] | Mapping[str, Any] | None
 _Result = TypeVar("_Result")
-
-for _class in (ChannelLatency, ChannelReport, FamilyLatency, OperationLatency, Report, Summary):
-    displayable(_class)
 
 
 class _Diagnosed(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.distribution import Distribution, Values
 from nccl_prof.analysis.filters import Condition
 from nccl_prof.analysis.group_table import GroupTable
@@ -27,6 +28,7 @@ _OPERATION_BITS = 24
 _FIRST_FUNC = len(Pattern)
 
 
+@displayable
 @dataclass(frozen=True)
 class FamilyLatency:
     """This sums up one operation on all the communicators of a family, over all their ranks."""

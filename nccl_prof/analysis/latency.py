@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nccl_base.display import displayable
 from nccl_prof.analysis.distribution import Distribution, Quantiles, Values
 from nccl_prof.analysis.family_latency import FamilyLatency
 from nccl_prof.analysis.filters import Condition
@@ -50,6 +51,7 @@ class Latency:
     region: str | None
 
 
+@displayable
 @dataclass(frozen=True)
 class OperationLatency(Latency):
     waiting_share: float | None  # Of its time, spent waiting for the last rank.
@@ -59,6 +61,7 @@ class OperationLatency(Latency):
     gpu_metrics: dict[str, float]  # Each one's mean over its GPU while it ran.
 
 
+@displayable
 @dataclass(frozen=True)
 class ChannelLatency(Latency):
     rank: int | None  # The world rank, or None in a row for all ranks.
@@ -69,6 +72,7 @@ class ChannelLatency(Latency):
     vs_median: float | None
 
 
+@displayable
 @dataclass(frozen=True)
 class Report:
     overview: Overview
@@ -80,6 +84,7 @@ class Report:
     families: list[FamilyLatency]
 
 
+@displayable
 @dataclass(frozen=True)
 class ChannelReport:
     overview: Overview
@@ -87,6 +92,7 @@ class ChannelReport:
     across_ranks: list[ChannelLatency]
 
 
+@displayable
 @dataclass(frozen=True)
 class Summary:
     overview: Overview

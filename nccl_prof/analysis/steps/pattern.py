@@ -29,7 +29,7 @@ _MIN_GRADIENT_SHARE = 0.02
 _MIN_SIZE_SHARE = 0.02
 # A burst ends where its kind is absent for this many times as many kernels as it usually is.
 _ABSENCE_FACTOR = 8
-# Such absences must hold this share of the other kernels, as forward passes do and logging does not.
+# Such absences must hold this share of the other kernels, as forward passes do.
 _MIN_ABSENT_SHARE = 0.25
 # The first fifth of the anchors may belong to the start-up.
 _START_UP_SHARE = 0.2

@@ -249,7 +249,7 @@ def _link_finding(
         "slow_link",
         ranks,
         ranks[0],
-        f"{index.describe(senders)} {waits} {format_ns(wait_ns)} for the network on each step of "
+        f"{index.describe(senders)} {waits} {format_ns(wait_ns)} for the network on each chunk of "
         f"{share:.0%} of {its} sends{to}, where other links take {format_ns(usual_ns)}.",
         advice,
         {

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 import pytest
 
 import nccl_prof
-from nccl_sim import Comm, Step
+from nccl_sim import Comm, Step, Workload
 from programs import FIELD, cli, column
 from simulated import traced, workload
 
