@@ -123,7 +123,10 @@ class Trace:
             if html is not None:
                 from nccl_prof.exports.page import write_page
 
-                self._reading.with_database(lambda each: write_page(each, only, report, Path(html)))
+                facts = self._reading.facts
+                self._reading.with_database(
+                    lambda each: write_page(each, only, report, account, facts, Path(html))
+                )
             return report
 
     def diagnose(

@@ -53,7 +53,7 @@ def _hidden_host_work_ns(account: Account, worker: int) -> float:
     return max(float(np.median(extra_by_step_ns)), 0)
 
 
-def _work_ns(account: Account, compared: Comparison, stage: int) -> Array:
+def stage_work_ns(account: Account, compared: Comparison, stage: int) -> Array:
     """Return how long a stage's fast ranks work in each step, or 0 where that is not known."""
     workers = np.flatnonzero((account.stage == stage) & compared.is_fast)
     step, column = np.nonzero(compared.cells.is_present[:, workers])
@@ -70,7 +70,9 @@ def find_slow_stages(account: Account, compared: Comparison) -> list[Suspect]:
     """Return the slowest stages, if they work longer than the median other stage."""
     if (n_stages := groups.n_groups(account.stage)) < 2:
         return []
-    work_ns = np.stack([_work_ns(account, compared, stage) for stage in range(n_stages)], axis=1)
+    work_ns = np.stack(
+        [stage_work_ns(account, compared, stage) for stage in range(n_stages)], axis=1
+    )
     others_ns = np.stack(
         [np.median(np.delete(work_ns, stage, axis=1), axis=1) for stage in range(n_stages)], axis=1
     )
