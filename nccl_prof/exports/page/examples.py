@@ -33,6 +33,8 @@ from nccl_prof.sql.database import Database
 
 # Each example costs a few passes over the trace.
 _MAX_EXAMPLES = 8
+# A step is an example of a delay only if it has over this share of that delay.
+_MIN_SHARE_OF_DELAY = 0.5
 # A delay that is spread over a step is shown as the whole step. If one gap holds this share of it,
 # the example is of that gap alone.
 _MIN_SHARE_IN_ONE_GAP = 0.5
@@ -119,7 +121,8 @@ class _Examples:
         self, compared: Comparison, excess_ns: Array, finding: Finding
     ) -> tuple[int, int] | None:
         """Return the step's row and the worker whose delay is closest to the finding's."""
-        is_possible = compared.cells.is_present & (excess_ns > 0)
+        delay_ns = finding.evidence["delay_per_step_ns"]
+        is_possible = compared.cells.is_present & (excess_ns > _MIN_SHARE_OF_DELAY * delay_ns)
         ends_ns = compared.times.start_ns + compared.times.duration_ns
         is_possible[ends_ns <= finding.evidence["since_ns"]] = False
         if finding.ranks:
@@ -127,7 +130,7 @@ class _Examples:
         if not is_possible.any():
             return None
         error_ns = np.where(
-            is_possible, abs(excess_ns - finding.evidence["delay_per_step_ns"]), np.inf
+            is_possible, abs(excess_ns - delay_ns), np.inf
         )
         row, worker = np.unravel_index(error_ns.argmin(), error_ns.shape)
         return int(row), int(worker)

@@ -43,6 +43,7 @@ function rowLabels(rows, [first, end], pixels) {
   const stride = 2 ** Math.max(Math.ceil(Math.log2(distance > 1 ? 1.5 * distance : 1)), 0);
   const marked = shown.filter((row) => row.isMarked);
   const ticks = spaced([...(marked.length < rows.length ? marked : []), ...shown.filter((row) => row.y % stride === 0)], distance);
+  ticks.sort((a, b) => a.y - b.y);
   const groups = [...grouped(shown, (row) => row.group)].filter(([name]) => name).map(([name, own]) => ({
     name, top: own[0].y - 0.5, y: (own[0].y + own.at(-1).y) / 2, isMarked: own.some((row) => row.isMarked),
   }));

@@ -1,21 +1,36 @@
-"""The HTML report, in a real browser."""
+"""What the HTML report shows, in a real browser. test_page_controls.py covers how it is used."""
 
+import json
 import re
+import shutil
 from importlib import import_module
 
 import numpy as np
 import pytest
 
 import nccl_prof
-from browser import chromium, visit, wait_until_drawn
+from browser import (
+    choose,
+    chromium,
+    darkness_of,
+    drag,
+    follow,
+    page_of,
+    plotted,
+    row_labels,
+    values_of,
+    visit,
+)
 from dumps import Job
 from labelled import training
-from programs import GPU_TRACES, HOSTILE_NAMES, INSPECTOR, cli, rows
-from simulated import traced, workload
+from nccl_sim import Step
+from programs import FIELD, GPU_TRACES, HOSTILE_NAMES, INSPECTOR, ROOT
+from simulated import ALL_REDUCE, traced, workload
 
 pytestmark = pytest.mark.slow
 
-CHARTS = ["channels", "lateness", "bandwidth", "latency", "peers", "timeline"]
+HUNG_WITH_STACKS = ROOT / "tests" / "samples" / "process-records-1"
+EXAMPLE = "text=Show an example"
 
 
 @pytest.fixture(scope="module")
@@ -24,129 +39,180 @@ def browser():
         yield launched
 
 
-def page_of(trace, folder, **options):
-    trace.report(html=folder / "page.html", **options)
-    return folder / "page.html"
+@pytest.fixture
+def field_page(browser, tmp_path):
+    return lambda name: visit(browser, page_of(nccl_prof.open(FIELD / name), tmp_path))
 
 
-def plotted(page, chart, what="data"):
-    return page.evaluate(f"document.getElementById('{chart}-plot').{what}")
+def part_of(page, chart, name):
+    (found,) = (each for each in plotted(page, chart) if each["name"] == name)
+    return found
 
 
-def drag(page, chart, start, end):
-    """Between two points, given as shares of the chart's width and height."""
-    area = page.locator(f"#{chart}-plot .nsewdrag")
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    for (x, y), then in ((start, page.mouse.down), (end, page.mouse.up)):
-        page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"], steps=4)
-        then()
+def test_a_healthy_job_looks_calm(field_page):
+    with field_page("threads-dp-healthy") as page:
+        assert plotted(page, "step-time", "layout.yaxis.range")[0] == 0
+        for chart in ("own-time", "lateness", "channels"):
+            assert np.nanmax(darkness_of(page, chart)) < 0.2, chart
+        # Channel 0 also carries the calls of 8 bytes, which must not make it look quicker.
+        choose(page, "measure", "mean latency")
+        by_channel = values_of(page, "channels").mean(axis=0)
+        assert by_channel.max() / by_channel.min() < 1.05
 
 
-@pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faulty")
-    faults = ["straggler,rank=11,delay=3ms", "slow_channel,channel=6,factor=1.5"]
-    nccl_prof.simulate("3d", folder / "trace", faults=faults, steps=8)
-    assert "Page: " in cli("report", folder / "trace", "--html", folder / "page.html").stdout
-    return nccl_prof.open(folder / "trace"), folder / "page.html"
+def test_a_healthy_pipeline_has_no_late_stage(browser, tmp_path):
+    nccl_prof.simulate("3d", tmp_path / "trace", steps=8)
+    with visit(browser, page_of(nccl_prof.open(tmp_path / "trace"), tmp_path)) as page:
+        assert np.nanmax(darkness_of(page, "own-time")) < 0.2
+        assert np.nanmax(darkness_of(page, "lateness")) < 0.2
 
 
-def test_findings_come_first_and_every_axis_has_a_unit(browser, faulty):
-    trace, file = faulty
-    with visit(browser, file) as page:
-        assert page.locator("section").first.get_attribute("id") == "findings"
-        summaries = [finding.summary for finding in trace.diagnose().findings]
-        assert page.locator("#findings h3").all_inner_texts() == summaries
-        for chart in CHARTS:
-            titles = page.locator(f"#{chart}-plot :is(.xtitle, .ytitle)").all_text_contents()
-            assert [bool(re.search(r"\(.+\)$", title)) for title in titles] == [True, True]
-        parts = [each["name"] for each in plotted(page, "timeline")]
-        assert parts[:2] == ["waiting for the last rank", "transfer"]
+def test_equal_pauses_look_equal(field_page):
+    """Each of the 8 ranks pauses for 12 ms every 37 of the 200 steps."""
+    with field_page("threads-dp-gc") as page:
+        for chart in ("own-time", "lateness"):
+            darkness = darkness_of(page, chart)
+            assert set((darkness > 0.9).sum(axis=1)) <= {5, 6}, chart
+            assert not ((darkness > 0.3) & (darkness < 0.9)).any(), chart
+        follow(page, EXAMPLE)
+        pause_ms = max(part_of(page, "timeline", "own time of a slow rank")["x"])
+        assert 12 < pause_ms < 18
 
 
-def test_filters_narrow_every_chart_to_the_tables_own_figures(browser, faulty):
-    trace, file = faulty
-    with visit(browser, file) as page:
-        page.select_option("#comm", label="tp:r8-11")
-        wait_until_drawn(page)
-        heat = plotted(page, "channels")[0]
-        expected = rows(
-            trace,
-            """SELECT avg(c.duration_ns) FROM channels c JOIN ops USING (op) JOIN comms USING (comm)
-            WHERE name = 'tp:r8-11' GROUP BY rank, channel ORDER BY rank, channel""",
+def test_a_slowdown_shows_where_it_began(field_page):
+    """All ranks compute 25% slower from step 100."""
+    with field_page("threads-dp-slowdown") as page:
+        (mark,) = plotted(page, "step-time", "layout.annotations")
+        assert mark["x"] == 99.5
+        (curve,) = plotted(page, "step-time")
+        step, took = np.array(curve["x"]), np.array(curve["y"])
+        ratio = np.median(took[step >= 100]) / np.median(took[step < 100])
+        assert ratio == pytest.approx(1.25, abs=0.03)
+        is_dark = np.median(darkness_of(page, "own-time"), axis=0) > 0.5
+        assert is_dark.tolist() == (step >= 100).tolist()
+        follow(page, EXAMPLE)
+        assert re.match(
+            r"Step 99 takes 6\..+ step 101 takes 7\.", page.inner_text("#timeline-remark")
         )
-        unit = {"µs": 1e3, "ms": 1e6}[heat["colorbar"]["title"]["text"][-3:-1]]
-        np.testing.assert_allclose(np.ravel(heat["z"]) * unit, np.ravel(expected), rtol=1e-3)
-        assert (heat["y0"], page.locator("#peers-plot").is_visible()) == (8, False)
-        assert set(page.locator("#operations td:first-child").all_inner_texts()) == {"tp:r8-11"}
-
-        page.select_option("#comm", label="all")
-        page.select_option("#func", label="Send")
-        wait_until_drawn(page)
-        assert [line["name"] for line in plotted(page, "bandwidth")] == ["Send"]
-        sent = sum(filter(None, np.ravel(plotted(page, "peers")[0]["z"])))
-        ((total,),) = rows(trace, "SELECT sum(bytes) FROM ops WHERE func = 'Send'")
-        assert sent * 2**20 == pytest.approx(total, rel=1e-3)
 
 
-def test_each_finding_leads_to_its_evidence(browser, faulty):
-    with visit(browser, faulty[1]) as page:
-        page.click(".straggler a >> nth=0")
-        wait_until_drawn(page)
-        heat = plotted(page, "lateness")[0]
-        assert heat["y0"] + np.nanmean(np.array(heat["z"], float), axis=1).argmax() == 11
-        assert 0 <= page.locator("#lateness").bounding_box()["y"] < 200
-
-        page.click(".straggler a >> nth=1")
-        wait_until_drawn(page)
-        assert "rank 11 came" in page.locator("#scene option:checked").inner_text()
-
-        page.click(".slow_channel a >> nth=0")
-        wait_until_drawn(page)
-        assert set(np.nanargmax(np.array(plotted(page, "channels")[0]["z"], float), axis=1)) == {6}
+def test_the_slow_stage_is_the_dark_one(field_page):
+    with field_page("threads-pipe-stage") as page:
+        assert row_labels(page, "own-time") == ["0", "4", "1", "5", "2", "6", "▶ 3", "▶ 7"]
+        stages = page.locator("#own-time-plot .annotation").all_text_contents()
+        assert sorted(stages) == ["stage 0", "stage 1", "stage 2", "stage 3"]
+        assert (
+            np.nanmean(darkness_of(page, "own-time"), axis=1).round().tolist() == [0] * 6 + [1] * 2
+        )
+        follow(page, EXAMPLE)
+        marked = part_of(page, "timeline", "own time of a slow rank")
+        assert set(map(round, marked["y"])) == {3, 7}
 
 
-def test_zooming_in_shows_single_ranks_and_shorter_times(browser, tmp_path):
+def test_where_a_step_goes(browser, tmp_path):
+    job = workload(Step(compute="20ms"), ALL_REDUCE)
+    with visit(browser, page_of(traced(tmp_path / "trace", job), tmp_path)) as page:
+        names = page.locator("#step-parts th").all_inner_texts()
+        assert names == ["compute and host", "dp (1 group)"]
+        own_ms = float(page.inner_text("#step-parts td").removesuffix(" ms"))
+        assert own_ms == pytest.approx(20, rel=0.02)
+
+
+def test_one_rank_among_many_shows_and_zooming_singles_it_out(browser, tmp_path):
     job = workload(nodes=64, gpus_per_node=8, steps=12)
     trace = traced(tmp_path / "trace", job, faults=["straggler,rank=301,delay=2ms"])
     with visit(browser, page_of(trace, tmp_path)) as page:
 
-        def latest_row():
-            heat = plotted(page, "lateness")[0]
-            return heat["y0"] + heat["dy"] * np.nanmean(
-                np.array(heat["z"], float), axis=1
-            ).argmax(), heat["dy"]
+        def dark_ranks():
+            (row,) = np.flatnonzero(darkness_of(page, "own-time").min(axis=1) > 0.9)
+            top, bottom = plotted(page, "own-time")[0]["y"][row : row + 2]
+            return list(range(round(top + 0.5), round(bottom + 0.5)))
 
-        assert latest_row() == (301.5, 4)
-        drag(page, "lateness", (0.3, 0.5), (0.9, 0.7))
-        page.wait_for_function("() => document.getElementById('lateness-plot').data[0].dy === 1")
-        assert latest_row() == (301, 1)
-        before = np.ptp(plotted(page, "timeline", "layout.xaxis.range"))
-        drag(page, "timeline", (0.25, 0.5), (0.5, 0.5))
-        assert np.ptp(plotted(page, "timeline", "layout.xaxis.range")) == pytest.approx(
-            before / 4, rel=0.05
-        )
-
-
-def test_past_the_limit_on_cells_ranks_are_merged(browser, faulty, tmp_path, monkeypatch):
-    monkeypatch.setattr(import_module("nccl_prof.exports.page.charts"), "MAX_CELLS", 700)
-    with visit(browser, page_of(faulty[0], tmp_path, op="AllReduce")) as page:
-        assert "merged in blocks" in page.inner_text("#channels-remark")
+        assert 301 in dark_ranks()
+        assert "▶ 301" in row_labels(page, "own-time")
+        assert "node37" in page.locator("#own-time-plot .annotation").all_text_contents()
+        drag(page, "own-time", (0.3, 0.53), (0.9, 0.65))
+        page.wait_for_function("""() => {
+            const { y } = document.getElementById("own-time-plot").data[0];
+            return y[1] - y[0] === 1;
+        }""")
+        assert dark_ranks() == [301]
 
 
-def test_a_hang_opens_on_where_the_job_stopped(browser, replay, tmp_path):
-    with visit(browser, page_of(replay("2.28.9-v5-hang-absent-4procs"), tmp_path)) as page:
-        (stuck,) = (each for each in plotted(page, "timeline") if "never finished" in each["name"])
+def test_a_long_job_keeps_its_one_stall(browser, tmp_path):
+    fault = "straggler,rank=2,delay=50ms,from_step=7000,until_step=7001"
+    trace = traced(tmp_path / "trace", workload(steps=12_000), faults=[fault])
+    with visit(browser, page_of(trace, tmp_path)) as page:
+        longest = plotted(page, "step-time")[0]
+        assert len(longest["x"]) <= 1000
+        assert longest["x"][np.argmax(longest["y"])] == pytest.approx(7000, abs=12)
+        ((row, column),) = np.argwhere(darkness_of(page, "own-time") > 0.9)
+        left, right = plotted(page, "own-time")[0]["x"][column : column + 2]
+        assert row == 2
+        assert left < 7000 < right
+
+
+def test_ranks_are_merged_until_the_page_is_small_enough(browser, tmp_path, monkeypatch):
+    job = workload(nodes=16, gpus_per_node=8, steps=200)
+    trace = traced(tmp_path / "trace", job, faults=["straggler,rank=77,delay=2ms"])
+
+    def packed_bytes(file):
+        return len(re.search(r'octet-stream">([^<]*)', file.read_text())[1])
+
+    limit = packed_bytes(page_of(trace, tmp_path)) // 2
+    monkeypatch.setattr(import_module("nccl_prof.exports.page.data"), "MAX_PACKED_BYTES", limit)
+    file = page_of(trace, tmp_path)
+    assert packed_bytes(file) <= limit
+    with visit(browser, file) as page:
+        assert "merged in blocks" in page.inner_text("#own-time-remark")
+        assert "merged in blocks" in page.inner_text("#lateness-remark")
+        assert (darkness_of(page, "own-time").min(axis=1) > 0.9).sum() == 1
+
+
+def test_a_hang_opens_on_where_the_job_stopped(browser, tmp_path):
+    """Rank 2 stays in load_batch, and the trace ends at 8 s."""
+    with visit(browser, page_of(nccl_prof.open(HUNG_WITH_STACKS), tmp_path)) as page:
+        sections = page.eval_on_selector_all("section", "all => all.map((each) => each.id)")
+        assert sections[:3] == ["findings", "ending", "last-calls"]
+        assert "no clean end" in page.inner_text("header")
+        stuck = part_of(page, "ending", "started, never finished")
         assert sorted(map(round, stuck["y"])) == [0, 1, 3]
+        assert plotted(page, "ending", "layout.xaxis2.range")[1] == pytest.approx(8, abs=0.1)
+        assert page.locator("#last-calls td:first-child").all_inner_texts() == ["▶\xa02", "0-1,3"]
+        owners = [each.split(":")[0] for each in page.locator(".stack summary").all_inner_texts()]
+        assert owners == ["Rank 2", "Ranks 0-1,3"]
+        assert "/job/train.py:32 in load_batch" in page.inner_text(".stack pre")
+
+
+def test_the_table_has_every_row(browser, tmp_path):
+    trace = training(tmp_path / "trace")
+    with visit(browser, page_of(trace, tmp_path, by=["step", "region"])) as page:
+        assert page.locator("#operations tbody tr").count() == 30 * 2
+        assert page.locator("#operations .untrusted").count() == 0
+
+
+def test_the_table_marks_rows_with_untrusted_times(browser, replay, tmp_path):
+    trace = replay("2.30.7-v6-overrun-2threads")
+    ((n_calls, n_timed),) = (
+        row.values() for row in trace.query("SELECT count(*), count(duration_ns) FROM ops")
+    )
+    assert n_timed < n_calls
+    with visit(browser, page_of(trace, tmp_path)) as page:
+        assert re.search(r"(only [\d,]+|none) timed", page.inner_text("#operations .untrusted"))
+
+
+def test_grey_cells_are_explained(field_page):
+    with field_page("threads-pipe-stage") as page:
+        assert "nothing sent" in page.inner_text("#peers-legend")
 
 
 def test_the_timeline_has_the_gpus_counters(browser, tmp_path):
     with visit(browser, page_of(nccl_prof.open(GPU_TRACES / "metrics"), tmp_path)) as page:
-        curves = {each["name"]: each for each in plotted(page, "timeline")}
         # The late kernel reads 3 GiB in 2.4 ms.
-        assert max(curves["DRAM read (GB/s)"]["y"]) == pytest.approx(1340, rel=0.1)
-        assert max(curves["SM active (&#37;)"]["y"]) == pytest.approx(100, abs=1)
+        assert max(part_of(page, "timeline", "DRAM read (GB/s)")["y"]) == pytest.approx(
+            1340, rel=0.1
+        )
+        assert max(part_of(page, "timeline", "SM active (&#37;)")["y"]) == pytest.approx(100, abs=1)
         assert "DRAM read" in page.inner_text("#gpu")
 
 
@@ -158,7 +224,7 @@ def test_a_log_shows_what_it_has_and_says_what_it_lacks(browser, tmp_path, sourc
         else INSPECTOR / source
     )
     trace = nccl_prof.open(path)
-    with visit(browser, page_of(trace, tmp_path)) as page:
+    with visit(browser, page_of(trace, tmp_path), fragment="#measure=time") as page:
         assert trace.overview.notes[0].message in page.inner_text("#quality")
         assert page.locator("#channels-plot").is_visible() == source.startswith("verbose")
 
@@ -167,9 +233,32 @@ def test_a_log_shows_what_it_has_and_says_what_it_lacks(browser, tmp_path, sourc
 def test_names_stay_text(browser, tmp_path, name):
     trace = training(tmp_path / "trace", name, host=name, regions=("forward", name))
     with visit(browser, page_of(trace, tmp_path, by="region")) as page:
-        assert page.inner_text("#findings h3").startswith(f"Rank 2 ({name}, GPU 2) is ")
+        assert page.inner_text("#findings .summary").startswith(f"Rank 2 ({name}, GPU 2) is ")
         assert page.locator("#comm option").all_inner_texts() == ["all", name]
         assert page.locator("#operations td").all_inner_texts()[:3:2] == [name, name]
-        page.evaluate("Plotly.Fx.hover('timeline-plot', [{curveNumber: 0, pointNumber: 0}])")
-        assert name in page.text_content("#timeline-plot .hoverlayer")
+        for chart in ("own-time", "timeline"):
+            page.press(f"#{chart}-plot", "ArrowRight")
+            assert name in page.inner_text(f"#{chart}-readout")
+            page.wait_for_selector(f"#{chart}-plot .hovertext", state="attached")
+            assert name in page.text_content(f"#{chart}-plot .hoverlayer")
+        choose(page, "comm", name)
+        assert page.locator("#comm option:checked").inner_text() == name
         assert page.locator("main b, svg a[href], svg a[*|href]").count() == 0
+
+
+def test_the_name_of_a_family_stays_text(browser, tmp_path):
+    traced(tmp_path / "trace", workload())
+    trace = nccl_prof.open(tmp_path / "trace", names={"world": "<b>x</b>:y"})
+    with visit(browser, page_of(trace, tmp_path)) as page:
+        assert "<b>x</b> (1 group)" in page.locator("#step-parts th").all_inner_texts()
+        assert page.locator("main b").count() == 0
+
+
+def test_a_stack_stays_text(browser, tmp_path):
+    name, trace = "</pre><b>x", shutil.copytree(HUNG_WITH_STACKS, tmp_path / "trace")
+    stacks = trace / "vm-stacks.processes.json"
+    stacks.write_text(stacks.read_text().replace('"load_batch"', json.dumps(name)))
+    with visit(browser, page_of(nccl_prof.open(trace), tmp_path)) as page:
+        assert name in page.inner_text(".stack pre")
+        assert name in page.inner_text("#last-calls table")
+        assert page.locator("main b").count() == 0
