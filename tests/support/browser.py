@@ -72,7 +72,7 @@ def darkness_of(page, chart):
 
 
 def row_labels(page, chart):
-    return page.locator(f"#{chart}-plot .ytick").all_text_contents()
+    return page.locator(f"#{chart}-plot .ytick text").all_text_contents()
 
 
 def drag(page, chart, start, end):

@@ -6,13 +6,13 @@ const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const DASH_GLYPHS = ["──", "– –", "···", "–·–"];
 const FAULT = "#c2410c";
-const MARGIN = { t: 8, r: 12, b: 44, l: 62, autoexpand: false };
+const MARGIN = { t: 8, r: 12, b: 46, l: 66, autoexpand: false };
 const MAX_NARROW_WIDTH = 600;
 
 const isNarrow = () => document.documentElement.clientWidth <= MAX_NARROW_WIDTH;
 
 function axis(title, more = {}) {
-  return { title: { text: title, standoff: 6 }, zeroline: false, gridcolor: "#e6eaef", ...more };
+  return { title: { text: title, standoff: 6 }, zeroline: false, ticks: "outside", ticklen: 4, tickcolor: "#cfd4da", gridcolor: "#e6eaef", ...more };
 }
 
 // Strings among the children become text nodes, and so are never read as HTML.

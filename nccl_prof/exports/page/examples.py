@@ -129,9 +129,7 @@ class _Examples:
             is_possible &= np.isin(np.arange(self._index.n_workers), self._workers(finding))
         if not is_possible.any():
             return None
-        error_ns = np.where(
-            is_possible, abs(excess_ns - delay_ns), np.inf
-        )
+        error_ns = np.where(is_possible, abs(excess_ns - delay_ns), np.inf)
         row, worker = np.unravel_index(error_ns.argmin(), error_ns.shape)
         return int(row), int(worker)
 

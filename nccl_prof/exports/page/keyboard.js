@@ -11,8 +11,9 @@ const MOVES = {
 function readingsOf(plot) {
   const [first] = plot.data;
   if (first.type === "heatmap") {
+    const middle = (edges, at) => (edges[at] + edges[at + 1]) / 2;
     return first.text.map((texts, row) => texts.map((text, column) => ({
-      text, value: first.z[row][column], point: { curveNumber: 0, pointNumber: [row, column] },
+      text, value: first.z[row][column], point: { xval: middle(first.x, column), yval: middle(first.y, row) },
     })));
   }
   return plot.data

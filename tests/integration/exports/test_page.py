@@ -137,6 +137,9 @@ def test_one_rank_among_many_shows_and_zooming_singles_it_out(browser, tmp_path)
             return y[1] - y[0] === 1;
         }""")
         assert dark_ranks() == [301]
+        page.dispatch_event("#own-time-plot [data-title='Reset axes']", "click")
+        page.wait_for_function("() => document.getElementById('own-time-plot').data[0].y[0] < 0")
+        assert plotted(page, "own-time")[0]["y"][-1] == 511.5
 
 
 def test_a_long_job_keeps_its_one_stall(browser, tmp_path):
