@@ -37,13 +37,13 @@ function cellsOf(table, isChosen) {
 function byRank(cells, valueOf, block, markedRanks, xStep = 1) {
   const ranks = [...new Set(cells.map((cell) => cell.y))].sort((a, b) => a - b);
   const rowOf = new Map(ranks.map((rank, row) => [rank, row]));
-  const marked = new Set(markedRanks.map((rank) => rank - (rank % block)));
+  const marked = new Map(markedRanks.map((rank) => [rank - (rank % block), rank]));
   const xs = cells.map((cell) => cell.x);
   const first = smallest(xs);
   for (const cell of cells) Object.assign(cell, { row: rowOf.get(cell.y), column: (cell.x - first) / xStep, value: valueOf(cell) });
   return {
     cells,
-    rows: ranks.map((rank) => ({ tick: rank, isMarked: marked.has(rank) })),
+    rows: ranks.map((rank) => ({ tick: marked.get(rank) ?? rank, isMarked: marked.has(rank) })),
     edges: range((largest(xs) - first) / xStep + 2).map((column) => first + column * xStep - 0.5),
   };
 }

@@ -30,7 +30,7 @@ from nccl_prof.sql.database import Database
 # Plotly takes 4.7 MB, so this keeps the page under 10 MB, which most mail servers accept.
 MAX_PACKED_BYTES = 4_500_000
 # A browser draws a heat map of this many cells in about a second.
-MAX_CELLS = 200_000
+MAX_CELLS = 250_000
 _MIN_CELLS = 1000
 # The excerpts of single collectives share this many operations.
 _MAX_BARS = 20_000

@@ -80,9 +80,11 @@ function drawOwnTime(data, chosen) {
   const upTo = block > 1 ? "up to " : "";
   return drawHeat("own-time", remark.filter(Boolean).join(" "), {
     cells, edges: [...steps, steps.at(-1) + 1].map((step) => step - 0.5),
-    rows: rows.map((row) => ({
-      tick: row.first_rank, group: row.group, isMarked: row.findings.some((place) => chosen.findings.includes(data.findings[place])),
-    })),
+    rows: rows.map((row) => {
+      // Where ranks share a row, the mark must name the one that is blamed.
+      const [, blamed] = Object.entries(row.blamed).find(([place]) => chosen.findings.includes(data.findings[place])) ?? [];
+      return { tick: blamed ?? row.first_rank, group: row.group, isMarked: blamed !== undefined };
+    }),
     xTitle: "step (number)", title: "longer by", format: time, darkest: darkest_ns[chosen.reference], noise: noise_ns,
     missing: "step not recorded on this rank",
     describe: ({ row, column, value }) =>

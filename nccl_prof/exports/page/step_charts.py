@@ -67,7 +67,7 @@ class OwnTimeRow:
     first_rank: int
     host: str
     group: str  # The name of its stage or its host, if the job has several.
-    findings: list[int]  # The places of the findings that blame it.
+    blamed: dict[int, int]  # By a finding's place, the first rank that it blames in this row.
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ def _rows(
                 first_rank=ranks[0],
                 host=host,
                 group=stage if has_stages else index.host[first] if has_hosts else "",
-                findings=[at for at, each in enumerate(blamed) if not each.isdisjoint(ranks)],
+                blamed={at: min(own) for at, each in enumerate(blamed) if (own := each & {*ranks})},
             )
         )
     return rows

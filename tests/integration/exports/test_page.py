@@ -170,6 +170,8 @@ def test_ranks_are_merged_until_the_page_is_small_enough(browser, tmp_path, monk
         assert "merged in blocks" in page.inner_text("#own-time-remark")
         assert "merged in blocks" in page.inner_text("#lateness-remark")
         assert (darkness_of(page, "own-time").min(axis=1) > 0.9).sum() == 1
+        for chart in ("own-time", "lateness"):
+            assert [label for label in row_labels(page, chart) if "▶" in label] == ["▶ 77"]
 
 
 def test_a_hang_opens_on_where_the_job_stopped(browser, tmp_path):
