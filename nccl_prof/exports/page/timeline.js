@@ -108,6 +108,13 @@ function drawTimeline(data, chosen) {
   return draw("timeline", `${excerpt.title}. ${around} ${sampleRemark(excerpt)}`, traces, layout, legend);
 }
 
+// Says where a rank stands, from its bars. NCCL may report nothing of an operation but its call.
+function standingOf(bars) {
+  const bar = bars.find(isOpen) ?? bars.at(-1);
+  if (!bar || bar.state === "done") return "no operation is pending";
+  return `${isOpen(bar) ? "in" : "called"} ${nameOf(bar)} of ${bytes(bar.bytes)} on "${bar.comm}"`;
+}
+
 // Draws a hung job's last operations. The wait is far longer than they are, so it has its own axis.
 function drawEnding({ ending, end_ns }) {
   const { traces, layout, legend, rowOf, barHeight } = timelineOf(ending, 38, 0.42);
@@ -129,8 +136,7 @@ function drawEnding({ ending, end_ns }) {
     });
   }
   layout.annotations = ending.ranks.map((rank, row) => {
-    const bar = open.find((each) => each.rank === rank);
-    const text = bar ? `in ${nameOf(bar)} of ${bytes(bar.bytes)} on "${bar.comm}"` : "no operation is pending";
+    const text = standingOf(ending.bars.filter((bar) => bar.rank === rank));
     return {
       text: asText(shortened(text, isNarrow() ? 46 : 100)), showarrow: false, xref: "paper", x: 1, xanchor: "right", y: row - 0.24, borderpad: 0,
       font: ending.marked_ranks.includes(rank) ? { color: FAULT, weight: 700 } : {},

@@ -189,6 +189,13 @@ def test_a_hang_opens_on_where_the_job_stopped(browser, tmp_path):
         assert "/job/train.py:32 in load_batch" in page.inner_text(".stack pre")
 
 
+def test_a_call_that_was_never_seen_to_start_is_named(field_page):
+    """Rank 2 calls an AllReduce of one float, where the others call one of 256 KiB."""
+    with field_page("torch-hang-uneven") as page:
+        labels = page.locator("#ending-plot .annotation").all_text_contents()
+        assert labels[2] == 'called AllReduce #8 of 4 B on "world"'
+
+
 def test_the_table_has_every_row(browser, tmp_path):
     trace = training(tmp_path / "trace")
     with visit(browser, page_of(trace, tmp_path, by=["step", "region"])) as page:
