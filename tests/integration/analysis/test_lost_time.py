@@ -216,10 +216,11 @@ def test_delays_too_short_to_name_still_deny_the_all_clear(tmp_path, factor):
         steps=50,
         step=[Step(repeat=16, do=[Step(compute="50us"), Step(op="AllReduce", bytes="64KiB")])],
     )
-    healthy = nccl_prof.simulate(job, tmp_path / "healthy")
+    nccl_prof.simulate(job, tmp_path / "healthy")
     slow = nccl_prof.simulate(job, tmp_path / "slow", faults=[f"straggler,rank=3,factor={factor}"])
     assert nccl_prof.open(tmp_path / "healthy").diagnose().all_clear
     diagnosis = nccl_prof.open(tmp_path / "slow").diagnose()
     assert not diagnosis.all_clear
-    lost_share = 1 - healthy.duration_ns / slow.duration_ns
-    assert diagnosis.unexplained_share == pytest.approx(lost_share, rel=0.25)
+    # The whole delay is counted, though the healthy job's own jitter would have hidden some of it.
+    delay_share = 50 * 16 * 50_000 * (factor - 1) / slow.duration_ns
+    assert diagnosis.unexplained_share == pytest.approx(delay_share, rel=0.15)

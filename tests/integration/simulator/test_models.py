@@ -279,7 +279,7 @@ def test_the_profiler_takes_no_layer_or_micro_batch_for_a_step(tmp_path, model, 
 
 @pytest.mark.slow
 def test_steps_of_many_seconds_keep_their_calls_together(tmp_path):
-    nccl_prof.simulate("llama3-70b", tmp_path, nodes=8, steps=5, settings={"batch": 32})
+    nccl_prof.simulate("llama3-70b", tmp_path, nodes=8, steps=6, settings={"batch": 32})
     trace = nccl_prof.open(tmp_path)
     sql = "SELECT min(own_ns) / max(own_ns) FROM steps WHERE step > 0"
     assert value(trace, sql) > 0.9
