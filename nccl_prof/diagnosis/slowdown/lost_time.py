@@ -82,7 +82,7 @@ def _small_steady_delay_ns(compared: Comparison) -> int:
     """
     usual_ns = np.median(compared.excess_ns, axis=0)
     is_small = (usual_ns >= _MIN_STEADY_DELAY_NS) & (usual_ns < MIN_DELAY_NS)
-    return round(usual_ns[is_small].max(initial=0) * compared.weight.sum())
+    return round(float(usual_ns[is_small].max(initial=0) * compared.weight.sum()))
 
 
 def explain_lost_time(

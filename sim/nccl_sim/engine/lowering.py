@@ -49,6 +49,8 @@ class JobSetup:
     machine: Machine
     layout: Layout
     first_member: dict[CommFamily, int]
+    # Where only some replicas are simulated: how many ranks each communicator then waits for.
+    n_simulated_members: Array | None = None
 
     def members(self, family: CommFamily, ranks: Sequence[int] | None = None) -> Array:
         """Return the members of a family's communicators: all, or those with these world ranks."""
@@ -59,12 +61,21 @@ class JobSetup:
         return chosen + self.first_member[family] if family.size > 1 else chosen[:0]
 
 
-def make_setup(machine: Machine, node: Array, families: Sequence[CommFamily]) -> JobSetup:
+def make_setup(
+    machine: Machine,
+    node: Array,
+    families: Sequence[CommFamily],
+    simulated_ranks: Sequence[int] | None = None,
+) -> JobSetup:
     """Lay out the communicators of `families`. `node` gives each world rank's node."""
     families = [family for family in families if family.size > 1]
     comms = [(family.name, ranks) for family in families for ranks in family.ranks]
     firsts = start_offsets(np.array([family.ranks.size for family in families])).tolist()
-    return JobSetup(machine, lay_out(node, comms), dict(zip(families, firsts, strict=True)))
+    layout, n_simulated = lay_out(node, comms), None
+    if simulated_ranks is not None:
+        is_simulated = np.isin(layout.world_rank, simulated_ranks)
+        n_simulated = np.bincount(layout.comm[is_simulated], minlength=len(comms))
+    return JobSetup(machine, layout, dict(zip(families, firsts, strict=True)), n_simulated)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +127,8 @@ def _lower_collective(setup: JobSetup, call: Call, members: Array) -> tuple[Colu
             "SIMPLE, a machine with nvls, and three GPUs in a node.",
             "algo",
         )
-    # Where only some replicas are simulated, a collective waits only for their ranks.
-    matches["n_parties"] = np.bincount(match)
+    if setup.n_simulated_members is not None:
+        matches["n_parties"] = setup.n_simulated_members[comms]
     flags = TaskFlag.SYMMETRIC if call.is_symmetric else 0
     return _make_tasks(call, members, func_index(call.op), call.peer or 0, match, flags), matches
 

@@ -71,7 +71,7 @@ class StepPrograms:
         self._extra_comms = injection.extra_comms(plan)
         node = np.arange(plan.n_ranks) // plan.gpus_per_node
         families = [*plan.comms.values(), *self._extra_comms.values()]
-        self.setup = make_setup(plan.machine, node, families)
+        self.setup = make_setup(plan.machine, node, families, plan.simulated_ranks)
 
     def _program_maker(self) -> _MakeProgram:
         """Return a caching function from a step's faults, and whether it is first, to its program.
@@ -190,7 +190,7 @@ def scenario_of(plan: Plan) -> Scenario:
         unprofiled=ranks_with(Cause.MISSING_RANKS),
         dying_ranks=ranks_with(Cause.DEAD),
         uncalibrated=uncalibrated(plan.machine, cases),
-        n_simulated_ranks=plan.n_simulated_ranks,
+        n_simulated_ranks=len(plan.simulated_ranks) if plan.simulated_ranks else None,
         not_modelled=(
             *not_modelled.of_workload(plan),
             *not_modelled.of_machine(plan.machine, plan.nodes, cases),

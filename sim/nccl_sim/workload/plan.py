@@ -49,7 +49,7 @@ class Plan:
     faults: tuple[PlannedFault, ...]
     place: Place
     links: Links
-    n_simulated_ranks: int | None = None  # If only some ranks run, and stand in for the others.
+    simulated_ranks: tuple[int, ...] | None = None  # If only these run, to stand in for the rest.
     problem_without_stand_ins: str | None = None  # The limit that all ranks would then be past.
     not_modelled: tuple[str, ...] = ()
 
@@ -204,7 +204,7 @@ def _with_stand_ins(plan: Plan, job: Job) -> Plan:
     return replace(
         plan,
         items=StepPlanner(plan.comms, ranks).plan(job.steps, plan.place),
-        n_simulated_ranks=len(ranks),
+        simulated_ranks=ranks,
         problem_without_stand_ins=_size_problem(plan, job, is_profiled=False),
         not_modelled=(*plan.not_modelled, note),
     )
