@@ -33,6 +33,8 @@ def _plain_environment():
                 patch.delenv(name)
         patch.setenv("COLUMNS", "80")
         patch.setenv("TZ", "UTC")
+        # Open MPI's launcher would load PoCL, whose LLVM takes SIGUSR1 away from it.
+        patch.setenv("HWLOC_COMPONENTS", "-opencl")
         time.tzset()
         yield
 
