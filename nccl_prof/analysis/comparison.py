@@ -163,7 +163,7 @@ def compare(before: Side, after: Side, fail_over: float | None, ends_hung: bool)
         )
     elif not operations:
         problem = (
-            "They have no timed operation in common. If only a communicator's name differs, "
+            "The two have no timed operation in common. If only a communicator's name differs, "
             "give --name OLD=NEW."
         )
     elif all(row.verdict == "too_few" for row in operations):

@@ -42,7 +42,7 @@ _PROBLEMS = (
         "lost_records",
         (*LOSS_CAUSES, "truncated"),
         _ranks_with_losses,
-        "What was lost enters no finding.",
+        "The findings do not include what was lost.",
         "some of its records were lost",
     ),
     _Problem(

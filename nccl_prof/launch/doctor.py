@@ -171,7 +171,7 @@ def _check_nccl() -> Check:
     version = library and nccl_library.version_of(library)
     if not version:
         return Check(
-            "NCCL", Status.NOTE, "None found here. A job may bring its own: 2.23 or later."
+            "NCCL", Status.NOTE, "No NCCL was found. A job may bring its own, from 2.23 on."
         )
     found = f"{nccl_library.format_version(version)} at {library}."
     if version < nccl_library.FIRST_WITH_PLUGINS:
@@ -208,7 +208,9 @@ def _nccl_caveats(version: tuple[int, ...]) -> list[str]:
 
 def _check_gpus(n_gpus: int) -> Check:
     if n_gpus == 0:
-        return Check("GPU", Status.NOTE, "None here. Replaying tapes and reading traces need none.")
+        return Check(
+            "GPU", Status.NOTE, "No GPU was found. Replaying tapes and reading traces need none."
+        )
     return Check("GPU", Status.OK, f"{counted(n_gpus, 'GPU')}.")
 
 
@@ -227,7 +229,9 @@ def _check_counters() -> Check:
         why = f"CUPTI gave no answer in {_COUNTERS_TIMEOUT_SECONDS} s."
     else:
         if test.returncode == 0:
-            return Check("GPU counters", Status.OK, "CUPTI is there, and GPU 0's may be read.")
+            return Check(
+                "GPU counters", Status.OK, "CUPTI is installed, and GPU 0's counters can be read."
+            )
         why = _last_line(test.stderr) or "CUPTI crashed."
     wants_metrics = bool(os.environ.get("NCCL_PROF_GPU_METRICS"))
     wants_pc_samples = bool(os.environ.get("NCCL_PROF_PC_SAMPLING", "").strip("0"))

@@ -68,7 +68,7 @@ class HangWatch(Watch):
                 seconds = self._look_at_stacks() if facts is None else self._look_at(facts)
             except Exception as error:  # A file system's hiccup must not end the watch.
                 if not has_warned:
-                    warn(f"the look for a hang failed: {error!r}")
+                    warn(f"the check for a hang failed: {error!r}")
                 seconds, has_warned = 0, True
 
     def _live_facts(self) -> TraceFacts | None:

@@ -99,7 +99,7 @@ def _gpu_settings(metrics: bool | str | Sequence[str], pc_sampling: bool) -> dic
         pc_setting = "1"
     if metric_list and pc_setting:
         raise Error(
-            "GPU metrics and PC sampling cannot be collected at once. Run the job with each."
+            "GPU metrics and PC sampling cannot be collected at once. Run the job once with each."
         )
     settings = {"NCCL_PROF_GPU_METRICS": metric_list, "NCCL_PROF_PC_SAMPLING": pc_setting}
     return {name: value for name, value in settings.items() if value}

@@ -31,7 +31,7 @@ _LOOK_SECONDS = 1.0
 _PY_SPY_SECONDS = 20
 _MAX_AT_ONCE = 8
 _MAX_THREADS, _MAX_FRAMES = 32, 128
-NO_PY_SPY = "py-spy is not installed. It comes with `pip install 'nccl-prof[stacks]'`."
+NO_PY_SPY = "py-spy is not installed. Install it with `pip install py-spy`."
 PTRACE_DENIED = (
     "py-spy may not attach to it. Allow that with `sysctl kernel.yama.ptrace_scope=0`, or in a "
     "container with the capability SYS_PTRACE."

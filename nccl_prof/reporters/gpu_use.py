@@ -18,7 +18,7 @@ def show_gpu_use(
     )
     if measured:
         terminal.blank()
-        terminal.paragraph("The whole GPU's means while each ran", "bold")
+        terminal.paragraph("The whole GPU's mean metrics while each operation ran", "bold")
     for row in measured[: min(limit, _MAX_ROWS) or None]:
         labels = "".join(f", {label}" for label in (row.step, row.region) if label is not None)
         terminal.paragraph(

@@ -58,7 +58,7 @@ def show_steps(terminal: Terminal, shape: JobShape, steps: Steps | None) -> None
             Column("", ["", *map(_remark, rows)], left=True),
         ]
     )
-    if any(row.overlaps_compute for row in rows):
+    if steps.own_ns is not None and any(row.overlaps_compute for row in rows):
         terminal.paragraph(
             "Compute goes on during the collectives that overlap it. So it takes longer than is "
             "shown, and not all of their time makes the step longer.",

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,10 @@ def parquet_scan(files: list[Path]) -> str:
 
 def connect(**settings: str | int) -> Connection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, **settings})
-    connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+    connection.execute("SET python_enable_replacements = false")
+    # In Jupyter without ipywidgets, DuckDB has no progress bar, and refuses even to turn it off.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
     return connection
 
 

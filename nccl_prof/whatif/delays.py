@@ -32,6 +32,4 @@ def delays_of(reading: Reading, workers: list[int]) -> Columns:
                 "delay_to_remove_ns": delay_ns,
                 "host_delay_to_remove_ns": replay.host_excess_ns[rows].clip(0, delay_ns),
             }
-    raise Error(
-        "that rank is never late of its own accord. `nccl-prof diagnose` names any that is."
-    )
+    raise Error("that rank causes no delay itself. `nccl-prof diagnose` names any rank that does.")

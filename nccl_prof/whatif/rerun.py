@@ -82,7 +82,9 @@ def rerun_trace(
     result = play(made.scenario, changes.machine.name if changes.machine else None)
     has_hung = result.hung_ranks != result.hung_in_destroy
     if has_hung and not any(fault.kind is FaultKind.HANG for fault in made.faults):
-        raise Error(f"{path} cannot be run again: its ranks' operations are in no one order.")
+        raise Error(
+            f"{path} cannot be run again: its ranks' operations are in no consistent order."
+        )
     recorded_ns = int(recording.ops["end_ns"].max()) - first_call_ns(recording)
     assumed = assumptions(recording, job, changes, made) if job else []
     return replace(

@@ -385,7 +385,7 @@ def rerun(recording: Recording, changes: Changes, structure: JobStructure | None
 
     unprofiled = recording.unprofiled | _ranks_with(faults, Cause.MISSING_RANKS)
     if len(unprofiled) == len(layout.node):
-        raise Error("with every rank missing there would be no trace. Spare one.")
+        raise Error("with every rank missing there would be no trace. Keep one.")
     scenario = replace(
         _scenario(layout, links, ready_to_run(program), unprofiled),
         dying_ranks=_ranks_with(faults, Cause.DEAD),

@@ -172,7 +172,7 @@ def scenario_of(plan: Plan) -> Scenario:
         return frozenset(rank for fault in faults for rank in fault.ranks or ())
 
     if len(ranks_with(Cause.MISSING_RANKS)) == plan.n_ranks:
-        raise plan.place.error("with every rank missing there would be no trace. Spare one.")
+        raise plan.place.error("with every rank missing there would be no trace. Keep one.")
     programs = StepPrograms(plan)
     cases = list(dict.fromkeys(_cases(programs.setup, plan.items)))
     return Scenario(

@@ -176,7 +176,7 @@ class _RunReader:
         except DamagedRowError:
             raise Error(
                 f"{self.path}, line {number}: this row's size, time and bandwidth do not agree. "
-                "Mend the line or delete it."
+                "Correct the line or delete it."
             ) from None
         if row is None:
             self.notes.append(f"{self.path}, line {number}: left out a row that is cut off.")

@@ -184,9 +184,9 @@ class PlannedFault:
         """Make the error for a fault that the seed leaves out of every step."""
         if self.schedule.probability < 1:
             return self.place.error(
-                "with this seed it strikes in no step. Raise it.", "probability"
+                "with this seed it happens in no step. Raise it.", "probability"
             )
-        return self.place.error("with this seed it strikes in no step. Lower it.", "every")
+        return self.place.error("with this seed it happens in no step. Lower it.", "every")
 
 
 def parse_fault_option(option: str) -> dict[str, str]:
@@ -334,7 +334,7 @@ def _plan_schedule(fault: Fault, place: Place, n_steps: int, first_step: int) ->
             until = whole(first + 1, limits.MAX_STEPS)(fault.until_step)
     every, lasts = fault.every or 1, fault.lasts or 1
     if fault.lasts is not None and fault.every is None:
-        problem = "it needs every, as in every = 20. For a single stretch, use until_step."
+        problem = "it needs the key every, as in every = 20. For a single stretch, use until_step."
         raise place.error(problem, "lasts")
     if lasts > every:
         raise place.error(f"{lasts} steps do not fit in every {every}. Lower it.", "lasts")

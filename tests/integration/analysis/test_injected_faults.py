@@ -194,7 +194,7 @@ def test_nothing_in_the_trace_names_the_fault(tmp_path):
         ("straggler,rank=1,cause=host,factor=2", "no host time for factor to stretch"),
         ("straggler,rank=1", "say how slow it is"),
         ("straggler,rank=4,delay=1ms", "there is no rank 4. The job's ranks are 0 to 3"),
-        ("straggler,rank=1,delay=1ms,probability=0", "strikes in no step"),
+        ("straggler,rank=1,delay=1ms,probability=0", "happens in no step"),
         ("straggler,rank=1,delay=1ms,from_step=10", "there is no step 10"),
         ("stragler,rank=1", "Did you mean straggler?"),
         ("hang,rank=1,cause=gpu", "'gpu' is not a cause of hang"),

@@ -12,7 +12,7 @@ import pytest
 import nccl_prof
 from labelled import training
 from nccl_prof import results
-from programs import HOSTILE_NAMES, ROOT
+from programs import FIELD, HOSTILE_NAMES, ROOT
 from public_surface import names_visible_from
 
 TYPED = """SELECT * FROM (VALUES (9007199254740993, 'a', true), (NULL, NULL, NULL))
@@ -160,3 +160,22 @@ def test_the_guide_runs_and_finds_the_slow_rank(tmp_path, monkeypatch):
     *cells, last_cell = re.findall(r"```python\n(.*?)```", guide, re.S)
     exec("".join(cells), names := {})
     assert eval(last_cell, names)["world_rank"][0] == 11
+
+
+@pytest.mark.slow
+def test_results_and_queries_display_in_a_real_jupyter_kernel(monkeypatch, tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    cells = [
+        f"import nccl_prof; trace = nccl_prof.open({str(FIELD / 'threads-hybrid-group')!r})",
+        "trace.report()",
+        "trace.query('SELECT DISTINCT family FROM ops_wide')",
+        "trace.query('SELECT DISTINCT family FROM ops_wide', to='pandas')",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, timeout=120, startup_timeout=120).execute()
+    for cell in notebook.cells[1:]:
+        (output,) = cell.outputs
+        assert ">tp<" in output["data"]["text/html"]

@@ -229,10 +229,10 @@ def test_the_new_faults_can_be_written_in_toml(tmp_path):
     [
         ("imbalance,every=5", 'delay is missing. Add it, as in delay = "3ms"'),
         ("imbalance,delay=1ms", "every is missing. Add it, as in every = 50 or probability"),
-        ("imbalance,delay=1ms,every=1000000", "every: with this seed it strikes in no step"),
+        ("imbalance,delay=1ms,every=1000000", "every: with this seed it happens in no step"),
         ("imbalance,cause=work", "spread is missing"),
         ("imbalance,cause=work,spread=1.5", "spread: '1.5' is not a number from 0 to 1"),
-        ("imbalance,cause=work,spread=0.1,probability=0", "strikes in no step"),
+        ("imbalance,cause=work,spread=0.1,probability=0", "happens in no step"),
         ("imbalance,cause=work,spread=0.1,rank=1", "imbalance with cause work takes no rank"),
         ("imbalance,cause=gc", "is not a cause of imbalance. Choose from pauses, work"),
         ("slow_stage,factor=2", "stage is missing"),
@@ -244,7 +244,7 @@ def test_the_new_faults_can_be_written_in_toml(tmp_path):
         ("straggler,factor=2", "rank is missing. Add it, as in rank = 3 or node = 1"),
         ("straggler,cause=data,rank=1,factor=2", "needs an AllToAll, and rank 1 has none"),
         ("straggler,cause=data,rank=1,delay=1ms", "straggler with cause data takes no delay"),
-        ("slow_link,rank=1,lasts=2", "lasts: it needs every"),
+        ("slow_link,rank=1,lasts=2", "lasts: it needs the key every"),
         ("slow_link,rank=1,every=2,lasts=3", "lasts: 3 steps do not fit in every 2"),
     ],
 )

@@ -168,7 +168,7 @@ def test_a_hang_added_to_a_real_job_is_diagnosed(tmp_path, cause):
         ({"faults": ["straggler,node=gpu7,factor=2"]}, "no host 'gpu7'"),
         ({"faults": ["straggler,rank=1,delay=1ms,comm=tp"]}, "no communicator 'tp'"),
         ({"faults": ["straggler,rank=1,factor=2,from_step=10"]}, "The job's are 0 to 9"),
-        ({"faults": ["straggler,rank=1,factor=2,probability=0"]}, "strikes in no step"),
+        ({"faults": ["straggler,rank=1,factor=2,probability=0"]}, "happens in no step"),
         ({"faults": ["slow_link,rank=0"], "nodes": 1}, "nothing over the network"),
         ({"seed": 1}, "Add --fault"),
         ({"nodes": 0}, "not a whole number"),
