@@ -65,7 +65,7 @@ def write_workload(
         "step": job.steps,
         "fault": [fault for each in layers.bottom_up() for fault in each.get("fault", [])] or None,
     }
-    text = tomli_w.dumps(_as_toml_value(table), indent=2)
+    text = tomli_w.dumps(_as_toml_value(table))
     if job.model:
         text = f"# These steps are right only for {counted(job.nodes, 'node')}.\n{text}"
     content = text.encode(errors="replace")
