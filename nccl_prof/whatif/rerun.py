@@ -13,8 +13,9 @@ from nccl_prof.whatif.structure import StructuredJob, structure_of
 from nccl_sim import limits
 from nccl_sim.config.schema import validate
 from nccl_sim.engine.recorded_faults import OPTIONS
+from nccl_sim.engine.recorded_program import first_call_ns
 from nccl_sim.engine.recording import Recording
-from nccl_sim.engine.rerun import Changes, first_call_ns, rerun
+from nccl_sim.engine.rerun import Changes, rerun
 from nccl_sim.engine.scenario import Scenario
 from nccl_sim.engine.simulate import Simulated
 from nccl_sim.model.machine import Machine

@@ -157,7 +157,7 @@ class ExcerptKeeper:
     """Keeps the stretch of the job whose steps were slowest. Of a short job it keeps all."""
 
     def __init__(self, keeps_all: bool = False, share: float = 1) -> None:
-        """With a `share` below 1, an excerpt needs only that share of the usual kernels."""
+        """A `share` below 1 allows a shorter excerpt, with that share of the usual kernels."""
         self._keeps_all, self._min_kernels = keeps_all, share * _MIN_KERNELS
         self._open: list[Part] = []
         self._slowest: list[Part] = []

@@ -17,7 +17,7 @@ from nccl_sim.model.layout import Layout
 from nccl_sim.model.links import Links
 from nccl_sim.model.machine import Machine
 from nccl_sim.workload.definition import FaultKind, NoiseKind
-from nccl_sim.workload.faults import Cause, PlannedFault
+from nccl_sim.workload.faults import Cause, PlannedFault, ranks_with
 from nccl_sim.workload.plan import Plan
 from nccl_sim.workload.steps import Item, ItemKind, walk_items
 
@@ -167,11 +167,7 @@ def _cases(setup: JobSetup, items: Iterable[Item]) -> Iterator[Case]:
 
 
 def scenario_of(plan: Plan) -> Scenario:
-    def ranks_with(cause: Cause) -> frozenset[int]:
-        faults = [fault for fault in plan.faults if fault.cause is cause]
-        return frozenset(rank for fault in faults for rank in fault.ranks or ())
-
-    if len(ranks_with(Cause.MISSING_RANKS)) == plan.n_ranks:
+    if len(ranks_with(plan.faults, Cause.MISSING_RANKS)) == plan.n_ranks:
         raise plan.place.error("with every rank missing there would be no trace. Keep one.")
     programs = StepPrograms(plan)
     cases = list(dict.fromkeys(_cases(programs.setup, plan.items)))
@@ -187,13 +183,13 @@ def scenario_of(plan: Plan) -> Scenario:
         programs=programs,
         clock_drift_ppm=plan.clock_drift_ppm,
         clock_skew_ns=plan.clock_skew_ns,
-        unprofiled=ranks_with(Cause.MISSING_RANKS),
-        dying_ranks=ranks_with(Cause.DEAD),
+        unprofiled=ranks_with(plan.faults, Cause.MISSING_RANKS),
+        dying_ranks=ranks_with(plan.faults, Cause.DEAD),
         uncalibrated=uncalibrated(plan.machine, cases),
         n_simulated_ranks=len(plan.simulated_ranks) if plan.simulated_ranks else None,
         not_modelled=(
             *not_modelled.of_workload(plan),
             *not_modelled.of_machine(plan.machine, plan.nodes, cases),
         ),
-        has_overrun_fault=bool(ranks_with(Cause.OVERRUN)),
+        has_overrun_fault=bool(ranks_with(plan.faults, Cause.OVERRUN)),
     )

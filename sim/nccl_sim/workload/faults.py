@@ -5,6 +5,7 @@ workload something was written, so that an error can point there.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -340,3 +341,8 @@ def _plan_schedule(fault: Fault, place: Place, n_steps: int, first_step: int) ->
         raise place.error(f"{lasts} steps do not fit in every {every}. Lower it.", "lasts")
     probability = 1.0 if fault.probability is None else fault.probability
     return Schedule(range(first, min(until, n_steps)), every, lasts, probability)
+
+
+def ranks_with(faults: Sequence[PlannedFault], cause: Cause) -> frozenset[int]:
+    """Return the ranks that are named by any fault with this cause."""
+    return frozenset(rank for each in faults if each.cause is cause for rank in each.ranks or ())

@@ -113,7 +113,7 @@ class StepPlanner:
     def __init__(
         self, comms: dict[str, CommFamily], simulated_ranks: tuple[int, ...] | None = None
     ) -> None:
-        """With `simulated_ranks`, only those run, and they stand in for the job's other ranks."""
+        """If `simulated_ranks` is given, only those ranks run, and they stand in for the rest."""
         self._comms = comms
         self._simulated_ranks = simulated_ranks
         # A model's steps are a few objects that are used again and again, so each is planned once.

@@ -32,7 +32,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class WaitForExchanges:
-    """Where exchanges run beside the passes, the next pass waits for all of them so far."""
+    """Makes the next pass wait for all earlier exchanges, if they run beside the passes."""
 
 
 Event = Pass | Exchange | WaitForExchanges
