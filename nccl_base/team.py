@@ -57,7 +57,11 @@ class _OtherRankError(Exception):
 
 class MpiTeam(Team):
     def __init__(self) -> None:
-        self._comm = mpi.world("--mpi").Dup()
+        world = mpi.world("--mpi")
+        from mpi4py.util import pkl5
+
+        # This sends each array from its own memory, and does not first copy it into a pickle.
+        self._comm = pkl5.Intracomm(world.Dup())
         self.rank, self.size = self._comm.rank, self._comm.size
         self._is_inside = False
 

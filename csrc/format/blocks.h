@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "format/crc32.h"
+#include "format/fast_crc32.h"
 #include "format/wire.h"
 
 namespace ncclprof::format {
@@ -86,7 +87,7 @@ class BlockReader {
     const uint32_t expected = head.take_fixed(4);
     const std::string_view payload = head.rest().substr(0, length);
     cut_short_ = payload.size() < length;
-    if (cut_short_ || (!is_checked && crc32(crc32(crc_, rest_.substr(0, 4)), payload) != expected)) {
+    if (cut_short_ || (!is_checked && fast_crc32(crc32(crc_, rest_.substr(0, 4)), payload) != expected)) {
       return std::nullopt;
     }
     crc_ = expected;

@@ -8,14 +8,15 @@
 
 namespace ncclprof::format {
 
+constexpr uint32_t kCrcPolynomial = 0xEDB88320;
+
 inline constexpr auto kCrcTables = [] {
-  constexpr uint32_t kPolynomial = 0xEDB88320;
   std::array<std::array<uint32_t, 256>, 8> tables{};
   for (uint32_t byte = 0; byte < 256; ++byte) {
     uint32_t crc = byte;
     for (auto& table : tables) {
       for (int bit = 0; bit < 8; ++bit) {
-        crc = (crc >> 1U) ^ ((crc & 1U) * kPolynomial);
+        crc = (crc >> 1U) ^ ((crc & 1U) * kCrcPolynomial);
       }
       table[byte] = crc;
     }

@@ -1,6 +1,7 @@
 #include "format/event_decoder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "format/fields.h"
 
@@ -9,6 +10,17 @@ namespace {
 
 // Starts whose ends were lost stay open for ever. An end looks among this many of the latest.
 constexpr size_t kMaxOpenPerChannel = 1024;
+
+constexpr size_t kUsualBytesPerChannel = 5;
+constexpr size_t kUsualBytesPerOp = 18;
+
+// A reader empties the vectors in each round, and growing them again by doubling costs as much as decoding.
+template <class Record>
+void make_room(std::vector<Record>& records, size_t n_more) {
+  if (records.size() + n_more > 2 * records.capacity()) {
+    records.reserve(records.size() + n_more);
+  }
+}
 
 int64_t take_difference(Cursor& cursor, int64_t& running) { return running = plus(running, cursor.take_int()); }
 
@@ -30,36 +42,27 @@ void EventDecoder::begin_segment() {
 
 void EventDecoder::note_gap() { totals.doubtful_op = std::max(totals.doubtful_op, totals.latest_op); }
 
-void EventDecoder::add_open_channel(uint8_t channel, size_t row) {
-  if (open_rows_.size() <= channel) {
-    open_rows_.resize(channel + 1);
+uint32_t& EventDecoder::latest_open(uint8_t channel) {
+  if (latest_open_.size() <= channel) {
+    latest_open_.resize(channel + 1, kNoRow);
   }
-  std::vector<size_t>& open = open_rows_[channel];
-  if (open.size() == kMaxOpenPerChannel) {
-    open.erase(open.begin(), open.begin() + (kMaxOpenPerChannel / 2));
-  }
-  open.push_back(row);
+  return latest_open_[channel];
 }
 
 void EventDecoder::index_open_channels() {
-  for (std::vector<size_t>& open : open_rows_) {
-    open.clear();
-  }
-  for (size_t row = 0; row < records.channels.size(); ++row) {
-    if (records.channels[row].end == kUnknown) {
-      add_open_channel(records.channels[row].channel, row);
+  latest_open_.clear();
+  for (uint32_t row = 0; row < records.channels.size(); ++row) {
+    if (ChannelRecord& record = records.channels[row]; record.end == kUnknown) {
+      record.earlier_open = std::exchange(latest_open(record.channel), row);
     }
   }
 }
 
 // With everything inlined, the cursor stays in registers.
 __attribute__((flatten)) size_t EventDecoder::read(std::string_view section, Interner& shapes, size_t enough) {
-  // A reader empties this vector in each round, and growing it again by doubling costs as much as decoding.
-  constexpr size_t kUsualBytesPerChannel = 5;
-  const size_t n_expected = records.channels.size() + (std::min(enough, section.size()) / kUsualBytesPerChannel);
-  if (n_expected > 2 * records.channels.capacity()) {
-    records.channels.reserve(n_expected);
-  }
+  const size_t n_bytes = std::min(enough, section.size());
+  make_room(records.channels, n_bytes / kUsualBytesPerChannel);
+  make_room(records.ops, n_bytes / kUsualBytesPerOp);
   Cursor cursor(section);
   for (const size_t n_spared = section.size() - std::min(enough, section.size()); cursor.rest().size() > n_spared;) {
     const unsigned tag = cursor.take_byte();
@@ -103,8 +106,10 @@ void EventDecoder::read_op(unsigned tag, Cursor& cursor) {
   }
 
   const auto peer = static_cast<int32_t>(op.peer);
-  records.ops.push_back({op.number, op.seq, op.count, op.host_ns, step_, op.user_tag, op.call_number, shapes_[shape],
-                         peer, static_cast<int32_t>(op.position), op.link});
+  records.ops.emplace_back() = {
+      op.number,   op.seq,         op.count,       op.host_ns, step_,
+      op.user_tag, op.call_number, shapes_[shape], peer,       static_cast<int32_t>(op.position),
+      op.link};
   totals.first_ops += op.link == CallLink::kNumber ? 0 : 1;
   totals.latest_op = op.number;
   totals.latest_call_ns = std::max(totals.latest_call_ns, op.host_ns);
@@ -138,20 +143,21 @@ void EventDecoder::read_channel(unsigned tag, Cursor& cursor) {
   }
 
   std::vector<ChannelRecord>& channels = records.channels;
+  uint32_t* row = &latest_open(running_.channel);
   if ((tag & bits::kEnd) == 0) {
-    add_open_channel(running_.channel, channels.size());
-    channels.push_back({op, time, kUnknown, running_.channel});
+    const uint32_t earlier = std::exchange(*row, static_cast<uint32_t>(channels.size()));
+    channels.emplace_back() = {op, time, kUnknown, running_.channel, earlier};
     ++totals.first_channels;
     return;
   }
-  if (running_.channel < open_rows_.size()) {
-    std::vector<size_t>& open = open_rows_[running_.channel];
-    const auto row = std::find_if(open.rbegin(), open.rend(), [&](size_t each) { return channels[each].op == op; });
-    if (row != open.rend()) {
-      channels[*row].end = time;
-      open.erase(std::next(row).base());
+  for (size_t n_tried = 0; *row != kNoRow && n_tried < kMaxOpenPerChannel; ++n_tried) {
+    ChannelRecord& open = channels[*row];
+    if (open.op == op) {
+      open.end = time;
+      *row = open.earlier_open;
       return;
     }
+    row = &open.earlier_open;
   }
   ++totals.stray_ends;
 }

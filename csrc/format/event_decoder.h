@@ -50,11 +50,14 @@ struct CallRecord {
   int32_t shape;
 };
 
+constexpr uint32_t kNoRow = UINT32_MAX;
+
 struct ChannelRecord {
   int64_t op;  // The operation's number.
   int64_t start;
   int64_t end;  // kUnknown while it is open.
   uint8_t channel;
+  uint32_t earlier_open = kNoRow;  // While it is open, this is the row of the channel's previous open record.
 };
 
 // Says that the GPU's timer had reached `gpu_time` by `host_ns`.
@@ -115,13 +118,14 @@ class EventDecoder {
   void read_op(unsigned tag, Cursor& cursor);
   void read_channel(unsigned tag, Cursor& cursor);
   void read_detail(size_t kind, std::string_view body, Interner& shapes);
-  void add_open_channel(uint8_t channel, size_t row);
+  uint32_t& latest_open(uint8_t channel);
   [[nodiscard]] size_t checked_shape(uint64_t index) const;
 
   Running running_;
   int64_t step_ = kUnknown;
-  std::vector<int32_t> shapes_;                 // The segment's shapes, as numbers in the interner.
-  std::vector<std::vector<size_t>> open_rows_;  // By channel.
+  std::vector<int32_t> shapes_;  // The segment's shapes, as numbers in the interner.
+  // Each channel's open records form a linked list, from the latest to the earliest. This has the row of its head.
+  std::vector<uint32_t> latest_open_;
 };
 
 }  // namespace ncclprof::format

@@ -14,16 +14,16 @@ template <class T>
 using InputArray = nanobind::ndarray<const T, nanobind::ndim<1>, nanobind::c_contig, nanobind::device::cpu>;
 
 // Moves a vector into a NumPy array, whose elements may have another type of the same size.
-template <class Element = void, class T>
-nanobind::object to_array(std::vector<T>& column) {
+template <class Element = void, class T, class Allocator>
+nanobind::object to_array(std::vector<T, Allocator>& column) {
+  using Vector = std::vector<T, Allocator>;
   using Shown = std::conditional_t<std::is_void_v<Element>, T, Element>;
   static_assert(sizeof(Shown) == sizeof(T));
-  auto owned = std::make_unique<std::vector<T>>(std::move(column));
+  auto owned = std::make_unique<Vector>(std::move(column));
   owned->reserve(1);  // NumPy wants an address even for nothing.
   void* data = owned->data();
   const size_t size = owned->size();
-  const nanobind::capsule owner(owned.release(),
-                                [](void* pointer) noexcept { delete static_cast<std::vector<T>*>(pointer); });
+  const nanobind::capsule owner(owned.release(), [](void* pointer) noexcept { delete static_cast<Vector*>(pointer); });
   return nanobind::ndarray<nanobind::numpy, Shown, nanobind::ndim<1>>(data, {size}, owner).cast();
 }
 

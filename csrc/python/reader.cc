@@ -25,6 +25,7 @@ namespace {
 
 using reader::ClockFit;
 using reader::WorkerRecords;
+using AnyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
 template <class... Vectors>
 void reserve(size_t size, Vectors&... vectors) {
@@ -144,24 +145,39 @@ nb::object to_host_ns(const ClockFit& clock, const InputArray<int64_t>& gpu_time
   for (size_t row = 0; row < host_ns.size(); ++row) {
     if (const int64_t ticks = format::minus(gpu_time(row), clock.gpu_zero); -limit < ticks && ticks < limit) {
       const int64_t gpu_ns = clock.elapsed_ns(ticks);
-      host_ns[row] = format::plus(gpu_ns, clock.offset_at(gpu_ns));
+      host_ns[row] = format::plus(gpu_ns, clock.piece_at(gpu_ns).offset_at(gpu_ns));
     }
   }
   return to_array(host_ns);
 }
 
-void require_length(const InputArray<int64_t>& column, size_t n_rows) {
+template <class Array>
+void require_length(const Array& column, size_t n_rows) {
   if (column.size() != n_rows) {
     throw std::invalid_argument("the columns differ in length");
   }
 }
 
-nb::object factorize(const std::vector<InputArray<int64_t>>& keys) {
+// Reads a column in its own type, which saves a copy.
+reader::KeyColumn key_column(const AnyArray& key) {
+  if (key.dtype() == nb::dtype<int64_t>()) {
+    return static_cast<const int64_t*>(key.data());
+  }
+  if (key.dtype() == nb::dtype<int32_t>()) {
+    return static_cast<const int32_t*>(key.data());
+  }
+  if (key.dtype() == nb::dtype<uint8_t>() || key.dtype() == nb::dtype<bool>()) {
+    return static_cast<const uint8_t*>(key.data());
+  }
+  throw std::invalid_argument("a key must be int64, int32, uint8 or bool");
+}
+
+nb::object factorize(const std::vector<AnyArray>& keys) {
   const size_t n_rows = keys.at(0).size();
-  std::vector<const int64_t*> columns;
-  for (const InputArray<int64_t>& key : keys) {
+  std::vector<reader::KeyColumn> columns;
+  for (const AnyArray& key : keys) {
     require_length(key, n_rows);
-    columns.push_back(key.data());
+    columns.push_back(key_column(key));
   }
   reader::Column numbers = reader::factorize(columns, n_rows);
   return to_array(numbers);
@@ -221,8 +237,8 @@ nb::object replay(const InputArray<int64_t>& start_ns, const InputArray<int64_t>
 }
 
 // Copies runs of rows, one after another, from several columns of one type into `out`.
-void copy_runs(const std::vector<nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>& columns,
-               const InputArray<int64_t>& source, const InputArray<int64_t>& first, const InputArray<int64_t>& length,
+void copy_runs(const std::vector<AnyArray>& columns, const InputArray<int64_t>& source,
+               const InputArray<int64_t>& first, const InputArray<int64_t>& length,
                const nb::ndarray<nb::c_contig, nb::device::cpu>& out) {
   require_length(first, source.size());
   require_length(length, source.size());

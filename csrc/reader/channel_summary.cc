@@ -9,9 +9,8 @@ namespace ncclprof::reader {
 using format::kUnknown;
 
 ChannelSummary summarise_channels(const int32_t* n_channels, size_t n_ops, const ChannelView& channels) {
-  ChannelSummary out{std::vector<int64_t>(n_ops), std::vector<int64_t>(n_ops), std::vector<int64_t>(n_ops),
-                     std::vector<int64_t>(n_ops), std::vector<int32_t>(n_ops), std::vector<uint8_t>(n_ops),
-                     std::vector<uint8_t>(n_ops)};
+  ChannelSummary out{Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops),
+                     Buffer<int32_t>(n_ops), Buffer<uint8_t>(n_ops), Buffer<uint8_t>(n_ops)};
   size_t row = 0;
   for (size_t op = 0; op < n_ops; ++op) {
     int64_t first_start = INT64_MAX;

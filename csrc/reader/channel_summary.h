@@ -3,19 +3,20 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+
+#include "reader/buffer.h"
 
 namespace ncclprof::reader {
 
 // Has a row for each operation, which sums up its channels.
 struct ChannelSummary {
-  std::vector<int64_t> first_start;  // The "first" columns are INT64_MAX if there is none, and the "last" kUnknown.
-  std::vector<int64_t> last_start;
-  std::vector<int64_t> first_end;
-  std::vector<int64_t> last_end;
-  std::vector<int32_t> n_timed;  // Trusted channels that have ended.
-  std::vector<uint8_t> has_open;
-  std::vector<uint8_t> lowest_channel;
+  Buffer<int64_t> first_start;  // The "first" columns are INT64_MAX if there is none, and the "last" kUnknown.
+  Buffer<int64_t> last_start;
+  Buffer<int64_t> first_end;
+  Buffer<int64_t> last_end;
+  Buffer<int32_t> n_timed;  // Trusted channels that have ended.
+  Buffer<uint8_t> has_open;
+  Buffer<uint8_t> lowest_channel;
 };
 
 struct ChannelView {

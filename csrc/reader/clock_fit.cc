@@ -112,27 +112,19 @@ std::vector<bool> best_of_each_period(const Points& points, double slope) {
   return is_best;
 }
 
-double distance_beyond(const Points& knots, double x) { return x - std::clamp(x, knots.front().x, knots.back().x); }
-
 }  // namespace
 
-int64_t ClockFit::offset_at(int64_t gpu_ns) const {
-  const auto x = static_cast<double>(gpu_ns);
-  const auto right =
-      std::upper_bound(knots.begin(), knots.end(), x, [](double at, const Point& knot) { return at < knot.x; });
-  double offset = 0;
-  if (right == knots.begin() || right == knots.end()) {
-    offset =
-        (right == knots.begin() ? knots.front() : knots.back()).y + (drift.value_or(0) * distance_beyond(knots, x));
-  } else {
-    const Point& left = *std::prev(right);
-    offset = left.y + (slope_between(left, *right) * (x - left.x));
+ClockPiece ClockFit::piece_at(int64_t gpu_ns) const {
+  const auto right = std::upper_bound(knots.begin(), knots.end(), static_cast<double>(gpu_ns),
+                                      [](double at, const Point& knot) { return at < knot.x; });
+  if (right == knots.begin()) {
+    return {-INFINITY, right->x, *right, drift.value_or(0), kDriftSlack, host_zero};
   }
-  return format::plus(std::llrint(offset), host_zero);
-}
-
-int64_t ClockFit::slack_ns(int64_t gpu_ns) const {
-  return static_cast<int64_t>(std::abs(distance_beyond(knots, static_cast<double>(gpu_ns))) * kDriftSlack);
+  const Point& left = *std::prev(right);
+  if (right == knots.end()) {
+    return {left.x, INFINITY, left, drift.value_or(0), kDriftSlack, host_zero};
+  }
+  return {left.x, right->x, left, slope_between(left, *right), 0, host_zero};
 }
 
 std::optional<ClockFit> fit_clock(std::vector<Anchor> anchors) {

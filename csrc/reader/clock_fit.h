@@ -23,6 +23,28 @@ struct Point {
   double y;
 };
 
+// The part of a fit between two knots, or beyond the first or the last. Many operations in a row fall on one piece.
+struct ClockPiece {
+  double from_ns;
+  double until_ns;
+  Point knot;  // The piece passes through this point.
+  double slope;
+  double slope_error;
+  int64_t host_zero;
+
+  [[nodiscard]] bool covers(int64_t gpu_ns) const {
+    return from_ns <= static_cast<double>(gpu_ns) && static_cast<double>(gpu_ns) < until_ns;
+  }
+  // Returns what to add to a GPU time to get host time.
+  [[nodiscard]] int64_t offset_at(int64_t gpu_ns) const {
+    return format::plus(std::llrint(knot.y + (slope * (static_cast<double>(gpu_ns) - knot.x))), host_zero);
+  }
+  // Returns how much too early the fit may be. That is 0 except before its first anchor and after its last.
+  [[nodiscard]] int64_t slack_ns(int64_t gpu_ns) const {
+    return static_cast<int64_t>(std::abs(static_cast<double>(gpu_ns) - knot.x) * slope_error);
+  }
+};
+
 // Converts a GPU's timer to host time, with an offset that is interpolated between knots.
 // The default one changes nothing, which suits times that are on the host's clock already.
 struct ClockFit {
@@ -37,10 +59,8 @@ struct ClockFit {
   [[nodiscard]] int64_t elapsed_ns(int64_t ticks) const {
     return tick_ns == 1 ? ticks : std::llrint(static_cast<double>(ticks) * tick_ns);
   }
-  // Returns what to add to a GPU time to get host time.
-  [[nodiscard]] int64_t offset_at(int64_t gpu_ns) const;
-  // Returns how much too early the fit may be, before its first anchor or after its last.
-  [[nodiscard]] int64_t slack_ns(int64_t gpu_ns) const;
+  // Returns the straight piece of the fit that covers a GPU time.
+  [[nodiscard]] ClockPiece piece_at(int64_t gpu_ns) const;
 };
 
 // Returns nothing if there is no usable anchor.

@@ -11,7 +11,7 @@
 // x86-64 can compare and multiply 64-bit integers in vectors only with these extensions, so such loops are built
 // twice. The loader picks one.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define NCCL_PROF_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#define NCCL_PROF_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define NCCL_PROF_VECTORIZED
 #endif
@@ -73,9 +73,10 @@ uint64_t rank_codes(Column& codes, uint64_t n_codes) {
   return n_used;
 }
 
-NCCL_PROF_VECTORIZED std::pair<int64_t, int64_t> range_of(const int64_t* values, size_t n_rows) {
-  int64_t low = INT64_MAX;
-  int64_t high = INT64_MIN;
+template <class T>
+NCCL_PROF_VECTORIZED std::pair<int64_t, int64_t> range_of(const T* values, size_t n_rows) {
+  T low = values[0];
+  T high = values[0];
   for (size_t row = 0; row < n_rows; ++row) {
     low = std::min(low, values[row]);
     high = std::max(high, values[row]);
@@ -83,10 +84,34 @@ NCCL_PROF_VECTORIZED std::pair<int64_t, int64_t> range_of(const int64_t* values,
   return {low, high};
 }
 
-NCCL_PROF_VECTORIZED void append_digit(int64_t* codes, const int64_t* key, size_t n_rows, int64_t low, int64_t base) {
+template <class T>
+NCCL_PROF_VECTORIZED void append_digit(int64_t* codes, const T* key, size_t n_rows, int64_t low, int64_t base) {
   for (size_t row = 0; row < n_rows; ++row) {
     codes[row] = (codes[row] * base) + (key[row] - low);
   }
+}
+
+// Appends a key to codes that are below `n_codes`, as one more digit, and returns their new limit. If that would
+// overflow, the codes and then the key are made dense first.
+template <class T>
+uint64_t append_key(Column& codes, uint64_t n_codes, const T* key) {
+  const size_t n_rows = codes.size();
+  const auto [low, high] = range_of(key, n_rows);
+  uint64_t largest_digit = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
+  if (largest_digit == 0) {
+    return n_codes;
+  }
+  if (largest_digit >= kMaxCode / n_codes && n_codes > n_rows) {
+    n_codes = rank_codes(codes, n_codes);
+  }
+  if (largest_digit >= kMaxCode / n_codes) {
+    Column dense_key(key, key + n_rows);
+    largest_digit = rank_by_hashing(dense_key) - 1;
+    append_digit(codes.data(), dense_key.data(), n_rows, 0, static_cast<int64_t>(largest_digit + 1));
+  } else {
+    append_digit(codes.data(), key, n_rows, low, static_cast<int64_t>(largest_digit + 1));
+  }
+  return n_codes * (largest_digit + 1);
 }
 
 void require_not_negative(int64_t group) {
@@ -154,33 +179,18 @@ int64_t select(int64_t* values, int64_t* spare, size_t n_values, size_t place) {
 
 }  // namespace
 
-// The keys become the digits of one code. When that would overflow, the code and the key are made dense first.
-Column factorize(const std::vector<const int64_t*>& keys, size_t n_rows) {
+Column factorize(const std::vector<KeyColumn>& keys, size_t n_rows) {
   Column codes(n_rows);
   if (n_rows == 0) {
     return codes;
   }
   uint64_t n_codes = 1;
-  for (const int64_t* key : keys) {
-    auto [low, high] = range_of(key, n_rows);
-    uint64_t largest_digit = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
-    if (largest_digit == 0) {
-      continue;
-    }
-    Column dense_key;
-    if (largest_digit >= kMaxCode / n_codes && n_codes > n_rows) {
-      n_codes = rank_codes(codes, n_codes);
-    }
-    if (largest_digit >= kMaxCode / n_codes) {
-      dense_key.assign(key, key + n_rows);
-      largest_digit = rank_by_hashing(dense_key) - 1;
-      key = dense_key.data();
-      low = 0;
-    }
-    append_digit(codes.data(), key, n_rows, low, static_cast<int64_t>(largest_digit + 1));
-    n_codes *= largest_digit + 1;
+  for (const KeyColumn& key : keys) {
+    n_codes = std::visit([&](const auto* values) { return append_key(codes, n_codes, values); }, key);
   }
-  rank_codes(codes, n_codes);
+  if (n_codes > 1) {
+    rank_codes(codes, n_codes);
+  }
   return codes;
 }
 

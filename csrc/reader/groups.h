@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <variant>
 #include <vector>
 
 namespace ncclprof::reader {
@@ -22,8 +23,10 @@ struct Grouping {
   size_t min_groups;  // A result has at least this many values.
 };
 
+using KeyColumn = std::variant<const int64_t*, const int32_t*, const uint8_t*>;
+
 // Numbers the distinct combinations of the keys from 0, in their sorted order.
-Column factorize(const std::vector<const int64_t*>& keys, size_t n_rows);
+Column factorize(const std::vector<KeyColumn>& keys, size_t n_rows);
 
 // These two leave out values that are kUnknown.
 Column group_max(const int64_t* values, const Grouping& groups);

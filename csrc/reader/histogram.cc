@@ -27,30 +27,48 @@ int64_t middle_of(uint32_t bucket) {
   return static_cast<int64_t>(std::min(middle, static_cast<float>(kHighest)));  // No time comes near that limit.
 }
 
+struct Tally {
+  int64_t count = 0;
+  int64_t total = 0;
+  int64_t least = INT64_MAX;
+  int64_t most = 0;
+};
+
 }  // namespace
 
 Histogram make_histogram(const int64_t* values, const Grouping& groups) {
-  Histogram out;
   HashTable table;
-  for (size_t row = 0; row < groups.n_rows; ++row) {
-    const int64_t value = values[row];
-    if (value < 0) {
+  std::vector<Tally> tallies;
+  const int64_t* const group = groups.group;
+  const auto key_of = [=](size_t row) {
+    return (static_cast<uint64_t>(group[row]) << kBucketBits) | bucket_of(values[row]);
+  };
+  for (size_t row = 0, n_rows = groups.n_rows; row < n_rows;) {
+    if (values[row] < 0) {
+      ++row;
       continue;
     }
-    const uint32_t bucket = bucket_of(value);
-    const size_t place = table.number_of(static_cast<int64_t>((groups[row] << kBucketBits) | bucket));
-    if (place == out.count.size()) {
-      out.group.push_back(groups.group[row]);
-      out.middle.push_back(middle_of(bucket));
-      out.count.push_back(0);
-      out.total.push_back(0);
-      out.least.push_back(value);
-      out.most.push_back(value);
+    const uint64_t key = key_of(row);
+    const size_t place = table.number_of(static_cast<int64_t>(key));
+    tallies.resize(table.values().size());
+    // A run of rows in one bucket needs only one lookup. A negative value has another key, and so ends the run.
+    Tally tally = tallies[place];
+    for (; row < n_rows && key_of(row) == key; ++row) {
+      const int64_t value = values[row];
+      tally = {tally.count + 1, format::plus(tally.total, value), std::min(tally.least, value),
+               std::max(tally.most, value)};
     }
-    ++out.count[place];
-    out.total[place] = format::plus(out.total[place], value);
-    out.least[place] = std::min(out.least[place], value);
-    out.most[place] = std::max(out.most[place], value);
+    tallies[place] = tally;
+  }
+  Histogram out;
+  for (size_t place = 0; place < tallies.size(); ++place) {
+    const auto key = static_cast<uint64_t>(table.values()[place]);
+    out.group.push_back(static_cast<int64_t>(key >> kBucketBits));
+    out.middle.push_back(middle_of(static_cast<uint16_t>(key)));
+    out.count.push_back(tallies[place].count);
+    out.total.push_back(tallies[place].total);
+    out.least.push_back(tallies[place].least);
+    out.most.push_back(tallies[place].most);
   }
   return out;
 }

@@ -154,6 +154,7 @@ std::vector<size_t> append_ops(const format::EventDecoder& decoder, OpColumns& o
       out.is_call_time[row] = 1;
     }
     out.number[row] = number;
+    out.n_channels[row] = 0;
     out.kernel[row] = kernel;
     out.is_enqueued[row++] = op != nullptr ? 1 : 0;
   });
@@ -186,7 +187,7 @@ void append_channels(const Records& records, const std::vector<size_t>& row_of_o
   channels.start.resize(n_rows);
   channels.end.resize(n_rows);
   channels.channel.resize(n_rows);
-  channels.is_invalid.resize(n_rows);
+  channels.is_invalid.resize(n_rows, 0);
   // A store of a byte could change any vector, so the compiler would otherwise load these again for each row.
   int64_t* const start = channels.start.data();
   int64_t* const end = channels.end.data();
@@ -231,12 +232,18 @@ void convert_ticks(const ClockFit& clock, int64_t limit, size_t first, ChannelCo
 // One offset for all of an operation's channels keeps its durations the GPU's own.
 void set_offsets(const ClockFit& clock, size_t first_op, size_t first_channel, Columns& out) {
   const int64_t* starts = out.channels.start.data() + first_channel;
-  for (size_t row = first_op; row < out.ops.number.size(); ++row) {
+  ClockPiece piece = clock.piece_at(0);
+  for (size_t row = first_op, n_rows = out.ops.number.size(); row < n_rows; ++row) {
     const int32_t n_channels = out.ops.n_channels[row];
-    const int64_t latest = n_channels > 0 ? *std::max_element(starts, starts + n_channels) : 0;
-    starts += n_channels;
-    out.ops.offset_ns[row] = clock.offset_at(latest);
-    out.ops.slack_ns[row] = clock.slack_ns(latest);
+    int64_t latest = n_channels > 0 ? *starts : 0;
+    for (const int64_t* const after = starts + n_channels; starts < after; ++starts) {
+      latest = std::max(latest, *starts);
+    }
+    if (!piece.covers(latest)) {
+      piece = clock.piece_at(latest);
+    }
+    out.ops.offset_ns[row] = piece.offset_at(latest);
+    out.ops.slack_ns[row] = piece.slack_ns(latest);
   }
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "format/stream_decoder.h"
+#include "reader/buffer.h"
 #include "reader/clock_fit.h"
 
 namespace ncclprof::reader {
@@ -17,21 +18,21 @@ namespace ncclprof::reader {
 // Has a row for each call that was carried out, by member and then in the order of enqueueing. A call that NCCL
 // has not enqueued has the `number` and `kernel` of the operation before it.
 struct OpColumns {
-  std::vector<int64_t> number;
-  std::vector<int64_t> kernel;  // The number of the first operation in its kernel.
-  std::vector<int64_t> seq;
-  std::vector<int64_t> count;
-  std::vector<int64_t> step;
-  std::vector<int64_t> user_tag;
-  std::vector<int64_t> host_ns;    // The time of the API call if `is_call_time`, and else soon after the launch.
-  std::vector<int64_t> offset_ns;  // What to add to its channels' times to get host time.
-  std::vector<int64_t> slack_ns;   // How much too small that offset may be.
-  std::vector<int32_t> shape;
-  std::vector<int32_t> call_shape;  // The shape of its call if that has a record of its own, and else -1.
-  std::vector<int32_t> peer;
-  std::vector<int32_t> n_channels;
-  std::vector<uint8_t> is_call_time;
-  std::vector<uint8_t> is_enqueued;
+  Buffer<int64_t> number;
+  Buffer<int64_t> kernel;  // The number of the first operation in its kernel.
+  Buffer<int64_t> seq;
+  Buffer<int64_t> count;
+  Buffer<int64_t> step;
+  Buffer<int64_t> user_tag;
+  Buffer<int64_t> host_ns;    // The time of the API call if `is_call_time`, and else soon after the launch.
+  Buffer<int64_t> offset_ns;  // What to add to its channels' times to get host time.
+  Buffer<int64_t> slack_ns;   // How much too small that offset may be.
+  Buffer<int32_t> shape;
+  Buffer<int32_t> call_shape;  // The shape of its call if that has a record of its own, and else -1.
+  Buffer<int32_t> peer;
+  Buffer<int32_t> n_channels;
+  Buffer<uint8_t> is_call_time;
+  Buffer<uint8_t> is_enqueued;
 
   template <class Visit>
   void for_each_column(Visit visit) {
@@ -46,10 +47,10 @@ struct OpColumns {
 
 // Has a row for each channel, in the order of the operations. Times are nanoseconds on the channels' own clock.
 struct ChannelColumns {
-  std::vector<int64_t> start;
-  std::vector<int64_t> end;  // kUnknown while it is open.
-  std::vector<uint8_t> channel;
-  std::vector<uint8_t> is_invalid;  // No clock could have given its times.
+  Buffer<int64_t> start;
+  Buffer<int64_t> end;  // kUnknown while it is open.
+  Buffer<uint8_t> channel;
+  Buffer<uint8_t> is_invalid;  // No clock could have given its times.
 };
 
 struct MemberColumns {

@@ -5,7 +5,7 @@ significant bits and counted. The middle of such a bucket is within 0.4% of each
 Counts, totals, and the least and greatest values are always exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,15 +54,17 @@ def _rounded(group: Array, values: Array) -> Values:
     return Values({"key": key, **buckets}, counted, is_rounded=True)
 
 
-def _in_order(group: Array, values: Array, counts: Array | None) -> tuple[Array, Array]:
-    """Sort values by group and then by size. Also return how many there are up to each."""
+def _in_order(group: Array, values: Array, counts: Array | None) -> Callable[[Array], Array]:
+    """Sort values by group and then by size. Return a function that gives those at some places."""
     n_bits = int(values.max()).bit_length()
     if counts is None and n_bits + int(group.max()).bit_length() < 63:
         # A plain sort of one packed integer is many times quicker than any other way.
-        return np.sort(group << n_bits | values) & (2**n_bits - 1), np.arange(1, len(values) + 1)
+        packed = np.sort(group << n_bits | values)
+        return lambda place: packed.take(place, mode="clip") & (2**n_bits - 1)
     cell = groups.factorize(group, values)
     counts = groups.group_count(cell) if counts is None else groups.group_sum(counts, cell)
-    return groups.group_max(values, cell), counts.cumsum()
+    distinct, reached = groups.group_max(values, cell), counts.cumsum()
+    return lambda place: distinct.take(np.searchsorted(reached, place, "right"), mode="clip")
 
 
 class Distribution:
@@ -85,8 +87,10 @@ class Distribution:
 
     def summarise(self, group: Array, values: Array) -> Values:
         """Sum up values by group. Negative ones are unknown, and left out."""
-        is_known = values >= 0
         # Rounding here or in `add` gives the same result. It is only quicker here.
+        if not self.is_exact:
+            return _rounded(group, values)
+        is_known = values >= 0
         if self._n_values + np.count_nonzero(is_known) > self._max_exact:
             return _rounded(group, values)
         rows = slice(None) if is_known.all() else is_known
@@ -132,12 +136,13 @@ class Distribution:
             return Quantiles(count, total, np.full(place.shape, np.nan))
 
         rows = joined(self._exact) if self.is_exact else self._rounded.rows()
-        of_row = group_of_key[np.searchsorted(keys, rows["key"])]
-        values, reached = _in_order(of_row, rows["value"], rows.get("count"))
+        # The keys are nearly always numbered from 0, and then they need no search.
+        is_dense = keys[0] == 0 and keys[-1] == len(keys) - 1
+        of_row = group_of_key[rows["key"] if is_dense else np.searchsorted(keys, rows["key"])]
+        sorted_values = _in_order(of_row, rows["value"], rows.get("count"))
 
         def value_at(place: Array) -> Array:
-            position = place.astype(np.int64) + (count.cumsum() - count)[:, None]
-            found = values[np.searchsorted(reached, position, "right").clip(max=len(values) - 1)]
+            found = sorted_values(place.astype(np.int64) + (count.cumsum() - count)[:, None])
             found = np.where(place == count[:, None] - 1, most, found)
             return np.minimum(np.maximum(found, least), most).astype(float)
 

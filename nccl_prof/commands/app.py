@@ -28,6 +28,9 @@ from nccl_prof.commands import (
 )
 
 _READ_ONLY_COMMANDS = ("report", "channels", "diagnose", "top", "diff", "query", "export", "hosts")
+# Reading a trace makes many objects that live to the end. By default, Python would search them for
+# cycles after every 700 new ones.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = Typer(
     add_completion=False,
@@ -85,6 +88,7 @@ def _options(
     # that starts a job must not change that job's environment.
     if context.invoked_subcommand in _READ_ONLY_COMMANDS:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def main() -> None:

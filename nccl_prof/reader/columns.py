@@ -26,7 +26,10 @@ def n_rows(columns: Columns) -> int:
 
 
 def rows_of(columns: Columns, which: Array | slice) -> Columns:
-    return {name: column[which] for name, column in columns.items()}
+    if isinstance(which, slice) or which.dtype == bool:
+        return {name: column[which] for name, column in columns.items()}
+    # This is twice as quick as indexing.
+    return {name: column.take(which, axis=0) for name, column in columns.items()}
 
 
 def joined(parts: Sequence[Columns]) -> Columns:

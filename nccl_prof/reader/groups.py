@@ -12,6 +12,8 @@ from nccl_prof import _format
 from nccl_prof.reader.columns import Array, Columns
 
 LOWEST, HIGHEST = -(2**62), 2**62
+# `factorize` reads these types as they are.
+_KEY_TYPES = (np.dtype(np.int32), np.dtype(np.uint8), np.dtype(bool))
 
 
 def _int64(column: Array) -> Array:
@@ -20,7 +22,9 @@ def _int64(column: Array) -> Array:
 
 def factorize(*keys: Array) -> Array:
     """Number the distinct combinations of the keys from 0, in their sorted order."""
-    return _format.factorize([_int64(key) for key in keys])
+    return _format.factorize(
+        [np.ascontiguousarray(key) if key.dtype in _KEY_TYPES else _int64(key) for key in keys]
+    )
 
 
 def n_groups(group: Array) -> int:

@@ -90,6 +90,17 @@ def test_every_segment_opens_alone(tmp_path, long_trace):
     assert seqs == list(range(N_OPS))
 
 
+def test_blocks_of_every_length_pass_with_zlibs_checksum(tmp_path):
+    (blocks,) = segments(next(synthetic(tmp_path / "plain", 10).iterdir()).read_bytes())
+    shutil.rmtree(tmp_path / "plain")
+    draw = random.Random(0)
+    # The reader checks 64 bytes at a time, and skips blocks of a kind that it does not know.
+    fillers = [(200, draw.randbytes(length)) for length in range(400)]
+    trace = opened(tmp_path, encode([[blocks[0], *fillers, *blocks[1:]]]))
+    assert trace.overview.n_ops == 10
+    assert "damaged" not in note_kinds(trace)
+
+
 def test_what_a_later_writer_may_add_is_skipped(tmp_path):
     (blocks,) = segments(next(synthetic(tmp_path / "plain", 10).iterdir()).read_bytes())
     unknown_field, unknown_record = b"\xc1\x07\x02hi", b"\x3f\x03abc"

@@ -65,5 +65,7 @@ def test_keys_of_any_range_are_numbered_in_their_sorted_order(seed):
     draw = np.random.default_rng(seed)
     limits = draw.choice([1, 3, 1000, 2**31, 2**63], 4)
     keys = [draw.choice(draw.integers(-int(limit), int(limit), 40), 3000) for limit in limits]
+    keys = [key.astype(draw.choice(["int64", "int32", "uint8", "bool"])) for key in keys]
+    keys.append(draw.choice(draw.integers(-(2**63), 2**63, 40), 3000))
     expected = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].ravel()
     assert groups.factorize(*keys).tolist() == expected.tolist()
