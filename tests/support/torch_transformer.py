@@ -1,13 +1,12 @@
 """Trains a small Llama-style transformer with real PyTorch, under one kind of parallelism.
 
-    torchrun --nproc-per-node 4 torch_transformer.py fsdp_tp --print-calls
+    nccl-prof run -o fsdp_tp -- torchrun --nproc-per-node 4 torch_transformer.py fsdp_tp
 
-It runs with gloo on CPUs, or with `--backend nccl` on one GPU that all ranks share.
-`tests/samples/pytorch-calls.json` holds what `--print-calls` printed for each case.
+All ranks share one GPU. `tests/samples/pytorch-transformer` holds a trace of each case, from
+PyTorch 2.11 and NCCL 2.28.9 on an H200.
 """
 
 import argparse
-import json
 import os
 from contextlib import nullcontext
 
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -26,7 +25,6 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 N_LAYERS, HIDDEN, N_HEADS, N_KV_HEADS, FFN = 3, 128, 8, 4, 352
 HEAD_SIZE = HIDDEN // N_HEADS
@@ -45,17 +43,6 @@ MESHES = {
     "tp_no_sp": {"tp": 4},
     "fsdp_tp": {"fsdp": 2, "tp": 2},
     "ddp": {"dp": 4},
-}
-
-# For each PyTorch operator: NCCL's name for it, and the argument that holds its input.
-COLLECTIVES = {
-    "c10d::allreduce_": ("AllReduce", "tensors"),
-    "c10d::broadcast_": ("Broadcast", "tensors"),
-    "c10d::_allgather_base_": ("AllGather", "input_tensor"),
-    "c10d::_reduce_scatter_base_": ("ReduceScatter", "input_tensor"),
-    "_c10d_functional::all_reduce": ("AllReduce", "input"),
-    "_c10d_functional::all_gather_into_tensor": ("AllGather", "input"),
-    "_c10d_functional::reduce_scatter_tensor": ("ReduceScatter", "input"),
 }
 
 
@@ -111,40 +98,6 @@ class Transformer(nn.Module):
 
     def forward(self, tokens):
         return self.output(self.norm(self.layers(self.embedding(tokens))))
-
-
-class CallRecorder(TorchDispatchMode):
-    """Records collectives as they enter c10d, before a backend decides how to carry them out."""
-
-    def __init__(self, mesh):
-        super().__init__()
-        self.calls = []
-        self.mesh = mesh
-        self.comm_of_group = {mesh.get_group(dim).group_name: dim for dim in mesh.mesh_dim_names}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if DTensor in types:
-            # DTensor then runs first, and its operators on plain tensors come back here.
-            return NotImplemented
-        names = [argument.name for argument in operator._schema.arguments]
-        arguments = dict(zip(names, args, strict=False))
-        if "process_group" in arguments:
-            group = dist.ProcessGroup.unbox(arguments["process_group"])
-            self.record(operator, arguments, group.group_name)
-        elif "group_name" in arguments:
-            self.record(operator, arguments, arguments["group_name"])
-        return operator(*args, **(kwargs or {}))
-
-    def record(self, operator, arguments, group_name):
-        """Note one call. An unknown collective raises KeyError, so that it cannot be missed."""
-        op, input_name = COLLECTIVES[operator.name()]
-        comm = self.comm_of_group[group_name]
-        inputs = arguments[input_name]
-        for tensor in inputs if isinstance(inputs, list) else [inputs]:
-            # As in nccl-tests, the size of an AllGather is that of the gathered buffer.
-            n_bytes = tensor.nbytes * (self.mesh[comm].size() if op == "AllGather" else 1)
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            self.calls.append({"comm": comm, "op": op, "dtype": dtype, "bytes": n_bytes})
 
 
 def apply_tensor_parallelism(model, mesh, sequence_parallel):
@@ -205,20 +158,15 @@ def train_step(model, optimizer, micro_batches, has_tp):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("case", choices=MESHES)
-    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
-    parser.add_argument(
-        "--print-calls", action="store_true", help="Print rank 0's last step as JSON."
-    )
     options = parser.parse_args()
 
-    device = torch.device("cuda:0" if options.backend == "nccl" else "cpu")
-    if options.backend == "nccl":
-        # NCCL lets ranks share a GPU only if it takes them for separate hosts.
-        os.environ["NCCL_HOSTID"] = f"rank{os.environ['RANK']}"
-        # DeviceMesh may choose a GPU from the local rank.
-        os.environ["LOCAL_RANK"] = "0"
-        torch.cuda.set_device(device)
-    dist.init_process_group(options.backend)
+    # NCCL lets ranks share a GPU only if it takes them for separate hosts.
+    os.environ["NCCL_HOSTID"] = f"rank{os.environ['RANK']}"
+    # DeviceMesh may choose a GPU from the local rank.
+    os.environ["LOCAL_RANK"] = "0"
+    device = torch.device("cuda:0")
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl")
     dims = MESHES[options.case]
     mesh = init_device_mesh(device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))
     has_tp = "tp" in dims
@@ -226,18 +174,14 @@ def main():
 
     torch.manual_seed(0)
     model = parallelize(Transformer(vocab).to(device), options.case, mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    # One update of all parameters at once would fail, since only some of them are DTensors.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     # The ranks of a tensor-parallel group must see the same tokens.
     torch.manual_seed(dist.get_rank() // dims.get("tp", 1))
     n_micro_batches = 2 if options.case == "fsdp_accumulate" else 1
     steps = torch.randint(vocab, (N_STEPS, n_micro_batches, MICRO_BATCH, SEQUENCE + 1))
     for micro_batches in steps.to(device):
-        with CallRecorder(mesh) if options.print_calls else nullcontext() as recorder:
-            train_step(model, optimizer, micro_batches, has_tp)
-    if options.print_calls and dist.get_rank() == 0:
-        print(json.dumps(recorder.calls))
-    # With gloo, a rank can hang on exit if DDP outlives the process group.
-    del model
+        train_step(model, optimizer, micro_batches, has_tp)
     dist.destroy_process_group()
 
 

@@ -1,6 +1,5 @@
 """Workloads that are worked out from a transformer's shape and its parallelism."""
 
-import json
 import random
 import re
 from collections import defaultdict
@@ -44,15 +43,18 @@ def calls_of_rank_0(folder):
 
 @pytest.mark.parametrize("case", PYTORCH_CASES)
 @pytest.mark.quick(3)
-def test_the_calls_are_those_that_pytorch_makes(tmp_path, case):
-    recorded = json.loads((ROOT / "tests" / "samples" / "pytorch-calls.json").read_text())
-    expected = defaultdict(list)
-    for call in recorded["cases"][case]:
-        expected[call["comm"]].append((call["op"], call["dtype"], call["bytes"]))
+def test_the_calls_are_those_that_pytorch_made_on_a_real_gpu(tmp_path, case):
+    recorded = calls_of_rank_0(ROOT / "tests" / "samples" / "pytorch-transformer" / case)
     nccl_prof.simulate(job(**SMALL | PYTORCH_CASES[case]), tmp_path)
     generated = calls_of_rank_0(tmp_path)
     assert generated.pop("world") == [("AllReduce", "float32", 4)]  # The gradients' norm.
-    assert generated == expected
+    # A recorded communicator is named after its ranks. Those of the inner one are neighbours.
+    names = ["world"] if len(generated) == 1 else ["r0-1", "r0,2"]
+    steps = [generated[role] for role in ("tp", "fsdp", "dp") if role in generated]
+    assert sorted(recorded) == sorted(names)
+    for name, step in zip(names, steps, strict=True):
+        # Start-up and the first step have calls of their own. Two whole steps follow them.
+        assert recorded[name][-2 * len(step) :] == 2 * step
 
 
 def test_ddps_first_bucket_is_small_by_default(tmp_path):
