@@ -1,5 +1,6 @@
 """The list of jobs. A job is a workload, either healthy or with one fault."""
 
+import random
 from dataclasses import dataclass
 
 from faults import HEALTHY, Fault, HostStall, MovingPauses, Slowdown, SlowGpu, SlowStage, UnevenWork
@@ -92,6 +93,62 @@ FAULTS_BY_WORKLOAD: dict[Workload, dict[str, Fault]] = {
     Workload("torch-pipeline", "transformer_pipeline", 40, pp=3): {
         "pauses": MovingPauses(ms=320, mean_interval=12),
     },
+}
+
+# Each of these workloads gets faults that are drawn at random, so that nobody chooses easy ones.
+N_DRAWN_STEPS = 90
+DRAWN_WORKLOADS = [
+    Workload(f"threads-drawn-{name}", model, N_DRAWN_STEPS, **layout)
+    for name, model, layout in [
+        ("tp2-dp3", "tensor_parallel", {"tp": 2, "dp": 3, "compute_scale": 2}),
+        ("3d", "pipeline", {"tp": 2, "dp": 2, "pp": 2}),
+        ("1f1b", "pipeline", {"dp": 2, "pp": 3}),
+        ("gpipe", "all_forward_then_backward", {"dp": 2, "pp": 4}),
+        ("fsdp-overlap", "fully_sharded", {"dp": 6}),
+        ("tp2-fsdp-overlap", "fully_sharded", {"tp": 2, "dp": 3, "compute_scale": 2}),
+        (
+            "tp2-ddp-overlap",
+            "tensor_parallel_with_buckets",
+            {"tp": 2, "dp": 4, "compute_scale": 1.5},
+        ),
+        ("ddp-overlap", "bucketed_data_parallel", {"dp": 5}),
+        ("accumulate", "gradient_accumulation", {"dp": 4}),
+        ("experts", "mixture_of_experts", {"dp": 4, "compute_scale": 1.5}),
+        ("varied-sizes", "sequence_parallel", {"tp": 2, "dp": 2}),
+    ]
+]
+N_DRAWS = 20
+
+
+def draw_fault(workload: Workload, number: int) -> Fault:
+    """Draw a fault's culprit, size and time. Consecutive numbers get different kinds of fault."""
+    draw = random.Random(f"{workload.name} {number}")
+    rank, start = draw.randrange(workload.n_ranks), draw.randrange(15, 60)
+    percent = round(10 * 10 ** draw.random())
+    stage_size = workload.tp * workload.dp
+    if workload.pp > 1:
+        stage = rank // stage_size
+        ranks = tuple(range(stage * stage_size, (stage + 1) * stage_size))
+        several: Fault = SlowStage(stage, ranks, 15 + percent)
+    else:
+        several = SlowGpu(tuple(sorted(draw.sample(range(workload.n_ranks), 2))), percent, start)
+    kinds = [
+        SlowGpu((rank,), percent),
+        UnevenWork(draw.randint(20, 50)),
+        HostStall(rank, draw.randint(4, 30), draw.choice([0, start])),
+        Slowdown(percent, start),
+        several,
+        MovingPauses(draw.randint(30, 120), draw.randint(15, 50)),
+        SlowGpu((rank,), percent, start, draw.choice([start + 20, N_DRAWN_STEPS + 1])),
+        HostStall(rank, draw.randint(60, 300), start % 15, every=draw.randint(8, 20)),
+        HostStall(rank, draw.randint(300, 1500), start, start + 1),
+    ]
+    return kinds[(number + DRAWN_WORKLOADS.index(workload)) % len(kinds)]
+
+
+FAULTS_BY_WORKLOAD |= {
+    workload: {f"{number:02}": draw_fault(workload, number) for number in range(N_DRAWS)}
+    for workload in DRAWN_WORKLOADS
 }
 
 JOBS = {

@@ -57,22 +57,27 @@ def pipeline(rank, step):
 
 
 def fully_sharded(rank, step):
-    """Gather each layer's weights on a second stream, while the layer before it computes."""
+    """Gather each layer's weights on a second stream, while the layer before it computes.
+
+    With tensor parallelism, each layer also has two reductions of its own on the main stream.
+    """
     n_layers, side = 6, rank.side_stream
     for is_backward in (False, True):
         side.wait_event(rank.stream.record())
-        rank.world.all_gather(8 * MB, side)
+        rank.dp.all_gather(8 * MB, side)
         gathered = side.record()
         for layer in range(n_layers):
             rank.stream.wait_event(gathered)
             if layer < n_layers - 1:
                 side.wait_event(rank.stream.record())
-                rank.world.all_gather(8 * MB, side)
+                rank.dp.all_gather(8 * MB, side)
                 gathered = side.record()
-            rank.compute(2.4 if is_backward else 1.2)
+            for _ in range(2):
+                rank.compute(1.2 if is_backward else 0.6)
+                rank.tp.all_reduce(MB)
             if is_backward:
                 side.wait_event(rank.stream.record())
-                rank.world.reduce_scatter(8 * MB, side)
+                rank.dp.reduce_scatter(8 * MB, side)
     rank.stream.wait_event(side.record())
     rank.world.all_reduce(4)
     rank.compute(0.7)
@@ -155,3 +160,32 @@ def server(rank, request):
             rank.world.all_reduce(n_tokens * 4 * KB)
         rank.world.all_gather(128 * KB)
         rank.stream.synchronize()  # The host samples the next token.
+
+
+def tensor_parallel_with_buckets(rank, step):
+    """Run tensor-parallel layers, and reduce each one's gradients beside the next one's."""
+    for is_backward in (False, True):
+        for _ in range(4):
+            for block_ms in (0.8, 1.2):
+                rank.compute(2 * block_ms if is_backward else block_ms)
+                rank.tp.all_reduce(2 * MB)
+            if is_backward:
+                rank.side_stream.wait_event(rank.stream.record())
+                rank.dp.all_reduce(16 * MB, rank.side_stream)
+    rank.stream.wait_event(rank.side_stream.record())
+    rank.world.all_reduce(4)
+    rank.compute(0.9)
+
+
+def all_forward_then_backward(rank, step):
+    """Run the GPipe schedule with four micro-batches."""
+    pp = rank.pp
+    before = {pp.rank - 1: MB} if pp.rank > 0 else {}
+    after = {pp.rank + 1: MB} if pp.rank < pp.size - 1 else {}
+    for source, target, ms in ((before, after, 1.1), (after, before, 2.2)):
+        for _ in range(4):
+            pp.send_recv({}, source)
+            rank.compute(ms)
+            pp.send_recv(target, {})
+    rank.dp.all_reduce(6 * MB)
+    rank.compute(0.5)
