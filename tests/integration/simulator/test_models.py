@@ -1,5 +1,6 @@
 """Workloads that are worked out from a transformer's shape and its parallelism."""
 
+import json
 import random
 import re
 from collections import defaultdict
