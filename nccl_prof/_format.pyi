@@ -87,13 +87,14 @@ def ordinals(group: _Array, within: _Array | None) -> _Array: ...
 def running_max(values: _Array, within: _Array, /) -> _Array: ...
 def replay(
     start_ns: _Array,
-    cause: _Array,
+    compute_event: _Array,
+    compute_slack_ns: _Array,
+    gap_event: _Array,
+    gap_slack_ns: _Array,
     first_link: _Array,
     collective: _Array,
     waits: _Array,
     events: _Array,
-    cut_ns: _Array,
-    /,
 ) -> _Array: ...
 def copy_runs(
     columns: list[_Array], source: _Array, first: _Array, length: _Array, out: _Array, /

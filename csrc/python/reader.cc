@@ -221,18 +221,25 @@ nb::object running_max(const InputArray<int64_t>& values, const InputArray<int64
   return to_array(result);
 }
 
-nb::object replay(const InputArray<int64_t>& start_ns, const InputArray<int64_t>& cause,
-                  const InputArray<int64_t>& first_link, const InputArray<int64_t>& collective,
-                  const InputArray<bool>& waits, const InputArray<int64_t>& events, const InputArray<int64_t>& cut_ns) {
+nb::object replay(const InputArray<int64_t>& start_ns, const InputArray<int64_t>& compute_event,
+                  const InputArray<int64_t>& compute_slack_ns, const InputArray<int64_t>& gap_event,
+                  const InputArray<int64_t>& gap_slack_ns, const InputArray<int64_t>& first_link,
+                  const InputArray<int64_t>& collective, const InputArray<bool>& waits,
+                  const InputArray<int64_t>& events) {
   const size_t n_kernels = start_ns.size();
-  require_length(cause, n_kernels);
-  require_length(cut_ns, n_kernels);
+  for (const auto* column : {&compute_event, &compute_slack_ns, &gap_event, &gap_slack_ns}) {
+    require_length(*column, n_kernels);
+  }
   require_length(first_link, n_kernels + 1);
   require_length(events, 2 * n_kernels);
   require_length(collective, waits.size());
+  const reader::ReplayKernels kernels{n_kernels,
+                                      start_ns.data(),
+                                      {compute_event.data(), compute_slack_ns.data()},
+                                      {gap_event.data(), gap_slack_ns.data()},
+                                      first_link.data()};
   reader::Column saved_ns =
-      reader::replay({n_kernels, start_ns.data(), cause.data(), first_link.data()},
-                     {collective.size(), collective.data(), waits.data()}, events.data(), cut_ns.data());
+      reader::replay(kernels, {collective.size(), collective.data(), waits.data()}, events.data());
   return to_array(saved_ns);
 }
 
@@ -297,7 +304,9 @@ void define_reader(nb::module_& module) {
   module.def("make_histogram", make_histogram);
   module.def("ordinals", ordinals, nb::arg("group"), nb::arg("within").none());
   module.def("running_max", running_max);
-  module.def("replay", replay);
+  module.def("replay", replay, nb::arg("start_ns"), nb::arg("compute_event"), nb::arg("compute_slack_ns"),
+             nb::arg("gap_event"), nb::arg("gap_slack_ns"), nb::arg("first_link"), nb::arg("collective"),
+             nb::arg("waits"), nb::arg("events"));
   module.def("copy_runs", copy_runs);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("fit_clock", fit_clock);

@@ -6,7 +6,7 @@
 
 namespace ncclprof::reader {
 
-Column replay(const ReplayKernels& kernels, const ReplayLinks& links, const int64_t* events, const int64_t* cut_ns) {
+Column replay(const ReplayKernels& kernels, const ReplayLinks& links, const int64_t* events) {
   const Grouping collectives{links.collective, links.size, 0};
   const size_t n_collectives = group_count(collectives).size();
   // These are the latest starts so far in each collective, as recorded and as replayed.
@@ -21,8 +21,11 @@ Column replay(const ReplayKernels& kernels, const ReplayLinks& links, const int6
     const size_t last = std::min(static_cast<size_t>(kernels.first_link[kernel + 1]), links.size);
     const int64_t start_ns = kernels.start_ns[kernel];
     if (event % 2 == 0) {
-      const int64_t cause = kernels.cause[kernel];
-      saved = format::plus(cause < 0 ? 0 : saved_ns.at(static_cast<size_t>(cause)), cut_ns[kernel]);
+      const auto allowed_by = [&](const ReplayCause& cause) {
+        const int64_t before = cause.event[kernel];
+        return format::plus(before < 0 ? 0 : saved_ns.at(static_cast<size_t>(before)), cause.slack_ns[kernel]);
+      };
+      saved = std::min(allowed_by(kernels.compute), allowed_by(kernels.gap));
       saved_ns[event + 1] = saved;
       for (size_t link = first; link < last; ++link) {
         const size_t collective = collectives[link];

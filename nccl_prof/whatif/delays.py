@@ -5,9 +5,8 @@ import numpy as np
 from nccl_base.errors import Error
 from nccl_prof.analysis.steps.accounting import StepAccounting
 from nccl_prof.analysis.steps.excerpt import ExcerptKeeper
+from nccl_prof.diagnosis.slowdown.compute_times import ComputeTimes
 from nccl_prof.diagnosis.slowdown.peers import compare_with_peers
-from nccl_prof.diagnosis.slowdown.replay import Replay
-from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Columns
 from nccl_prof.reading import Reading
 
@@ -18,18 +17,15 @@ def delays_of(reading: Reading, workers: list[int]) -> Columns:
     reading.read(accounting)
     account = accounting.result()
     if (compared := compare_with_peers(account)) is not None:
-        replay, kernels, cell = (
-            Replay(account, compared),
-            account.excerpt.kernels,
-            account.excerpt.cell,
-        )
-        is_late = groups.group_sum(replay.excess_ns, cell)[cell] > compared.least_ns[kernels.worker]
+        compute = ComputeTimes(account, compared)
+        kernels, cell = account.excerpt.kernels, account.excerpt.cell
+        is_late = compute.by_cell(compute.excess_ns)[cell] > compared.least_ns[kernels.worker]
         rows = np.flatnonzero(is_late & np.isin(kernels.worker, workers))
         if len(rows):
-            delay_ns = replay.excess_ns[rows].clip(0)
+            delay_ns = compute.excess_ns[rows].clip(0)
             return {
                 "op": kernels.op[rows],
                 "delay_to_remove_ns": delay_ns,
-                "host_delay_to_remove_ns": replay.host_excess_ns[rows].clip(0, delay_ns),
+                "host_delay_to_remove_ns": compute.host_excess_ns[rows].clip(0, delay_ns),
             }
     raise Error("that rank causes no delay itself. `nccl-prof diagnose` names any rank that does.")

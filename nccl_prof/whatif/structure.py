@@ -20,7 +20,7 @@ from nccl_sim.engine.recording import JobStructure, RecordedFamily, Recording, R
 _ADDED_TO_NAME = re.compile(r"((^|:)(world|r\d[\d,/-]*|r\d+\.\.\d+~\w+))?(#\d+)?$")
 # Overlap is told from how gaps vary. Less than this is only the GPU timer's steps of 32 ns.
 _MIN_GAP_NOISE_NS = 100
-# A report says that a family overlaps compute from this share of its calls.
+# A kind of call is trusted to overlap compute if it seems to do so this often.
 _MIN_OVERLAP_SHARE = 0.25
 _ROLES = {role.value: role for role in Role}
 
@@ -54,15 +54,13 @@ def _follows_overlap(account: Account) -> Array:
     """Mark the kernels whose compute overlapped a collective, where the trace shows it clearly.
 
     The profiler's test compares how gaps vary, and a wrong mark would turn a wait into compute.
-    So it is not trusted where gaps have no noise, or have the noise of ranks that take turns, or
-    after a send or a receive, or after a kind of call for which it seldom holds.
+    So it is not trusted where gaps have no noise, or after a send or a receive, or after a kind of
+    call for which it seldom holds.
     """
     excerpt, kernels = account.excerpt, account.excerpt.kernels
-    if account.turn_ns:
-        return np.zeros(len(kernels), bool)
     noise_ns = groups.lower_median(np.abs(excerpt.gaps.own_ns - excerpt.usual_gap_ns), excerpt.slot)
     can_tell = (noise_ns >= _MIN_GAP_NOISE_NS)[excerpt.slot] | (excerpt.usual_gap_ns < QUEUED_NS)
-    follows = excerpt.follows_overlap & can_tell & ~np.roll(kernels.has(Flag.PAIR), 1)
+    follows = account.overlap.follows_overlap & can_tell & ~np.roll(kernels.has(Flag.PAIR), 1)
     kind_before = groups.factorize(np.roll(kernels.kind, 1))
     is_usual = np.bincount(kind_before, follows) >= _MIN_OVERLAP_SHARE * np.bincount(kind_before)
     is_overlapped: Array = follows & is_usual[kind_before]

@@ -21,6 +21,7 @@ from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages, has_starts
 from nccl_prof.analysis.steps.learning import Decision, Held, Learner, Source
 from nccl_prof.analysis.steps.ledger import MAX_CELLS, MAX_LIVE_CELLS, Ledger
 from nccl_prof.analysis.steps.numbering import shared_labels
+from nccl_prof.analysis.steps.overlap import Overlap
 from nccl_prof.analysis.steps.own_time import GapMeter, lateness_by_operation
 from nccl_prof.analysis.steps.turns import turn_ns
 from nccl_prof.analysis.steps.usage import Usage, uses_of_shapes
@@ -62,6 +63,10 @@ class Account:
     @cached_property
     def excerpt(self) -> Excerpt:
         return Excerpt(self.parts)
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        return Overlap(self.excerpt, takes_turns=self.turn_ns > 0)
 
     @cached_property
     def all_times(self) -> StepTimes:

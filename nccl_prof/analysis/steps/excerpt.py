@@ -22,15 +22,6 @@ _MAX_KERNELS = 800_000
 QUEUED_NS = 20_000
 # A shorter gap is too short to count as compute.
 MIN_GAP_NS = 100_000
-# Compute overlaps a collective if the time from start to start varies by less than this share of
-# the gap's variation.
-_MAX_SPREAD_RATIO = 0.85
-# That test holds only while the step's longest gap varies by at most this share of its length.
-_MAX_GAP_SPREAD = 0.028
-# Compute also overlaps if the gap is shorter than QUEUED_NS in this share of a slot's kernels.
-_MIN_VANISHED_SHARE = 0.05
-# Neither test is made for a slot with fewer kernels than this.
-_MIN_OVERLAP_SAMPLES = 16
 # A duration on the GPU's clock may be wrong by one part in this many.
 _CLOCK_ERROR_DIVISOR = 1000
 
@@ -80,77 +71,32 @@ class Excerpt:
         )
 
     @cached_property
-    def _series(self) -> Array:
+    def series(self) -> Array:
+        """Number the kernels so that those of one rank and one slot are equal."""
         return groups.factorize(self.kernels.worker, self.slot)
 
     @cached_property
     def usual_gap_ns(self) -> Array:
         """Return the median gap of each kernel's own rank, at its place in the step."""
-        gap_ns: Array = groups.lower_median(self.gaps.own_ns, self._series)[self._series]
+        gap_ns: Array = groups.lower_median(self.gaps.own_ns, self.series)[self.series]
         return gap_ns
 
     @cached_property
-    def busy_before_ns(self) -> Array:
-        """Return how long NCCL was busy before each gap.
-
-        That is the time of the kernel before it, and of those that it always follows at once. A
-        step begins only when the one before it has its results, so its first gap gets 0.
-        """
-        kernels, rows = self.kernels, np.arange(len(self.step))
-        is_first = groups.begins_run(kernels.worker)
-        mean_gap_ns = groups.group_sum(self.gaps.own_ns, self._series) // np.bincount(self._series)
-        has_gap = groups.group_max(mean_gap_ns[self._series], self.slot) >= 2 * QUEUED_NS
-        run_start = np.roll(np.maximum.accumulate(rows * (has_gap[self.slot] | is_first)), 1)
-        # Without the gaps, the difference between two starts is the time that NCCL was busy.
-        so_far_ns = kernels.start_ns - self.gaps.own_ns.cumsum()
-        busy_ns: Array = (so_far_ns - so_far_ns[run_start]).clip(0)
-        busy_ns[groups.run_starts(self.cell)] = 0
-        return busy_ns
+    def earliest_end_ns(self) -> Array:
+        """Return the time until which each kernel was certainly running."""
+        start_ns, end_ns = self.kernels.start_ns, self.kernels.end_ns
+        # An end is its start plus a duration on the GPU's clock, so it may be a little too late.
+        error_ns = QUEUED_NS + (end_ns - start_ns) // _CLOCK_ERROR_DIVISOR
+        earliest_ns: Array = np.maximum(end_ns - error_ns, start_ns)
+        return earliest_ns
 
     @cached_property
     def is_concurrent(self) -> Array:
-        """Mark the kernels that started while an earlier one of their rank was still running."""
-        worker, start_ns, end_ns = self.kernels.worker, self.kernels.start_ns, self.kernels.end_ns
-        # An end is its start plus a duration on the GPU's clock, so it may be a little too late.
-        earliest_end_ns = end_ns - QUEUED_NS - (end_ns - start_ns) // _CLOCK_ERROR_DIVISOR
-        ended_ns = np.roll(groups.running_max(earliest_end_ns, worker), 1)
-        is_concurrent: Array = (start_ns < ended_ns) & ~groups.begins_run(worker)
+        """Mark the kernels that started before an earlier call of their rank had ended."""
+        worker = self.kernels.worker
+        ended_ns = np.roll(groups.running_max(self.earliest_end_ns, worker), 1)
+        is_concurrent: Array = (self.kernels.start_ns < ended_ns) & ~groups.begins_run(worker)
         return is_concurrent & ~self.kernels.has(Flag.UNTIMED)
-
-    @cached_property
-    def follows_overlap(self) -> Array:
-        """Mark the kernels whose compute ran beside the kernel before them, and not after it.
-
-        Such compute goes on however long the collective takes. So the time from start to start
-        varies less among peers than the gap does, and otherwise it varies more. Ranks with uneven
-        work look the same, so this test is not used where the step's longest gap varies much.
-
-        A gap that sometimes vanishes is always a sign of overlap, since only a collective that runs
-        beside the compute can hide it.
-        """
-        slot, gap_ns, usual_ns = self.slot, self.gaps.own_ns, self.usual_gap_ns
-        peers = groups.factorize(self.step, slot)
-
-        def spread_of(times_ns: Array) -> Array:
-            for among in (peers, self._series):
-                times_ns = times_ns - groups.median(times_ns, among)[among]
-            spread_ns: Array = groups.lower_median(np.abs(times_ns), slot)[slot]
-            return spread_ns
-
-        spread_ns, cell = spread_of(gap_ns), self.cell
-        is_longest = usual_ns == groups.group_max(usual_ns, cell)[cell]
-        is_uneven = groups.group_any(is_longest & (spread_ns > _MAX_GAP_SPREAD * usual_ns), cell)
-        is_steady = spread_of(gap_ns + self.busy_before_ns) < _MAX_SPREAD_RATIO * spread_ns
-        n_samples = np.bincount(slot)
-        vanishes = np.bincount(slot, gap_ns < QUEUED_NS) >= _MIN_VANISHED_SHARE * n_samples
-        can_tell = (n_samples >= _MIN_OVERLAP_SAMPLES)[slot] & ~groups.begins_run(cell)
-        can_tell &= (groups.group_max(usual_ns, slot) >= MIN_GAP_NS)[slot]
-        follows = can_tell & ((is_steady & ~is_uneven[cell]) | vanishes[slot])
-        # Calls of one kind go to one stream, so what holds for most of them holds for all.
-        kind_before = groups.factorize(np.roll(self.kernels.kind, 1))
-        is_usual = 2 * np.bincount(kind_before, follows) > np.bincount(kind_before, can_tell)
-        is_overlapped: Array = follows | (can_tell & is_usual[kind_before])
-        return is_overlapped
 
 
 class ExcerptKeeper:

@@ -119,8 +119,9 @@ def _burst_lengths(kernels: Kernels, rows: Array) -> Array:
     # There is an absence before each of them, and one after the last.
     absences = np.diff(rows, prepend=-1, append=len(kernels))
     is_long = absences >= _ABSENCE_FACTOR * np.quantile(absences, 0.75)
-    # A pause within a burst is much shorter than the absence in which a typical other kernel lies.
-    is_long &= absences * _ABSENCE_FACTOR >= np.median(np.repeat(absences, absences))
+    # A pause within a burst, as between the chunks of an interleaved pipeline, is shorter than the
+    # absence in which a typical other kernel lies.
+    is_long &= 2 * absences >= np.median(np.repeat(absences, absences))
     is_between = np.repeat(is_long, absences)[: len(kernels)]
     is_between[rows] = False
     # Between bursts a job goes on with its layers or its pipeline. Other calls are another phase,

@@ -13,7 +13,7 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 from nccl_prof.reader.shapes import bus_factor
 
-# A family overlaps compute if this share of its time does.
+# A family overlaps compute if this share of its kernels do.
 _MIN_OVERLAP_SHARE = 0.25
 _FUNC_OF_USE = {
     Use.ALL_REDUCE: "AllReduce",
@@ -68,9 +68,8 @@ class Steps:
 
 
 def _overlapping_families(account: Account) -> Array:
-    excerpt, kernels = account.excerpt, account.excerpt.kernels
-    family = account.family[account.index.comm[kernels.member]]
-    is_overlapped = np.roll(excerpt.follows_overlap | excerpt.is_concurrent, -1)
+    family = account.family[account.index.comm[account.excerpt.kernels.member]]
+    is_overlapped = account.overlap.runs_beside_compute
     n_families = groups.n_groups(account.family)
     share = np.bincount(family, is_overlapped, n_families) / np.bincount(
         family, None, n_families

@@ -17,11 +17,14 @@ MIN_COST_SHARE = 0.01
 # Healthy jobs lose 1 to 2% to jitter that moves from rank to rank, so an imbalance must cost more.
 MIN_IMBALANCE_SHARE = 0.03
 # Busy hosts jitter more. Real jobs whose ranks were Python threads lost up to 7.5% that way.
-_MIN_HOST_IMBALANCE_SHARE = 0.08
+_MIN_NOISY_IMBALANCE_SHARE = 0.08
 # A fault that is still going on needs this share of the time since it began.
 _MIN_RECENT_SHARE = 0.03
 # Beside another fault, a rank whose delays are this share of the time is named at any cost.
 _MIN_MASKED_SHARE = 0.02
+# A rank that is only sometimes late is a part of uneven work, if it costs under this share of that
+# work, and its delays are under this many times the upper quartile of that work's delays.
+_MAX_SHARE_OF_WORK, _MAX_DELAY_RATIO = 0.5, 2
 # A replay takes some milliseconds, so lesser suspects are taken to cost their whole delay.
 _MAX_REPLAYED = 8
 # Lost time below this share is not worth a replay.
@@ -59,10 +62,12 @@ def _matters(costed: Costed, compared: Comparison) -> bool:
     return costed.cost_ns >= MIN_COST_SHARE * compared.total_ns
 
 
-def _is_host_jitter(costed: Costed, compared: Comparison, replay: Replay) -> bool:
-    is_small = costed.cost_ns < _MIN_HOST_IMBALANCE_SHARE * compared.total_ns
-    is_uneven = costed.suspect.pattern == Pattern.UNEVEN_WORK
-    return is_uneven and is_small and cause_of(replay.host_share(costed.suspect) or 0) == "host"
+def _is_jitter(costed: Costed, compared: Comparison, replay: Replay, is_noisy: bool) -> bool:
+    """Tell whether uneven work is small, and may come from busy hosts or from other noise."""
+    is_small = costed.cost_ns < _MIN_NOISY_IMBALANCE_SHARE * compared.total_ns
+    if costed.suspect.pattern != Pattern.UNEVEN_WORK or not is_small:
+        return False
+    return is_noisy or cause_of(replay.host_share(costed.suspect) or 0) == "host"
 
 
 def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
@@ -83,9 +88,9 @@ def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
     for each, own_ns in zip(costed, cuts_ns, strict=True):
         if (delays_ns := replay.worst_delays_ns(each.suspect)) > 0:
             workers = each.suspect.workers
-            saved_ns = replay.saving_ns(all_cuts_ns, workers)
+            saved_ns = replay.graph.saving_ns(all_cuts_ns, workers)
             if len(costed) > 1:
-                saved_ns -= replay.saving_ns(all_cuts_ns - own_ns, workers)
+                saved_ns -= replay.graph.saving_ns(all_cuts_ns - own_ns, workers)
             share = max(saved_ns, 0) / delays_ns
             corrected.append(Costed(each.suspect, share, round(share * each.cost_ns)))
         else:
@@ -93,19 +98,24 @@ def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
     return corrected
 
 
-def _as_one_imbalance(costed: list[Costed]) -> list[Costed]:
-    """Merge the pauses into the uneven work if that costs more. The merged cost is left at 0."""
-    moving = [c for c in costed if c.suspect.pattern in (Pattern.PAUSES, Pattern.UNEVEN_WORK)]
-    if len(moving) < 2:
-        return costed
-    pauses, work = sorted(moving, key=lambda each: each.suspect.pattern != Pattern.PAUSES)
-    if pauses.cost_ns >= work.cost_ns:
-        return costed
-    delay_ns = work.suspect.delay_ns.copy()
-    delay_ns[:, pauses.suspect.workers] += pauses.suspect.delay_ns
-    joined = replace(work.suspect, delay_ns=delay_ns, after=pauses.suspect.after)
-    others = [each for each in costed if each is not pauses and each is not work]
-    return [*others, Costed(joined, 1, 0)]
+def _is_part_of(work: Costed, other: Costed) -> bool:
+    """Tell whether a suspect's delays are only the longest ones of some uneven work."""
+    suspect = other.suspect
+    if suspect.pattern == Pattern.PAUSES:
+        return other.cost_ns < work.cost_ns
+    if suspect.is_lasting or other.cost_ns >= _MAX_SHARE_OF_WORK * work.cost_ns:
+        return False
+    delay_ns = np.median(suspect.worst_ns[suspect.late_rows])
+    return bool(delay_ns < _MAX_DELAY_RATIO * np.quantile(work.suspect.worst_ns, 0.75))
+
+
+def _with_uneven_work(costed: list[Costed], compared: Comparison) -> list[Costed]:
+    """Add the uneven work that these suspects leave, and merge into it those that are its tail."""
+    work = _whole_cost(uneven_work(compared, [each.suspect for each in costed]), compared)
+    others = [each for each in costed if not _is_part_of(work, each)]
+    if len(others) < len(costed):
+        work = _whole_cost(uneven_work(compared, [each.suspect for each in others]), compared)
+    return [*others, work]
 
 
 def weigh(
@@ -118,16 +128,19 @@ def weigh(
         for each in costed
         if each.suspect.pattern == Pattern.PAUSES or _matters(each, compared)
     ]
-    work = _whole_cost(uneven_work(compared, [each.suspect for each in costed]), compared)
-    costed = _as_one_imbalance([*costed, work])
-    costed = [_whole_cost(each.suspect, compared) for each in costed]
+    costed = _with_uneven_work(costed, compared)
     costed.sort(key=lambda each: -each.cost_ns)
     if costed[0].cost_ns >= _MIN_REPLAYED_SHARE * compared.total_ns:
         costed = _replayed(costed[:_MAX_REPLAYED], replay) + costed[_MAX_REPLAYED:]
     faults: list[Costed] = []
     rest: list[Costed] = []
+    # A slow network lets the ranks leave a collective at different times. And behind a rank that
+    # stays slow, the others' compute may be hidden, so that it is only estimated.
+    is_noisy = has_slow_network or (
+        any(each.suspect.is_lasting for each in costed) and replay.compute.is_partly_hidden
+    )
     for each in costed:
-        if _matters(each, compared) and not _is_host_jitter(each, compared, replay):
+        if _matters(each, compared) and not _is_jitter(each, compared, replay, is_noisy):
             faults.append(each)
         else:
             rest.append(each)
@@ -142,7 +155,8 @@ def weigh(
             for each in rest
             if each.suspect.pattern == Pattern.STRAGGLER
             and each.suspect.is_lasting
-            and _whole_cost(each.suspect, compared).cost_ns >= _MIN_MASKED_SHARE * compared.total_ns
+            and _whole_cost(each.suspect, compared).cost_ns * replay.real_share(each.suspect)
+            >= _MIN_MASKED_SHARE * compared.total_ns
         ]
         faults += masked
         unexplained_ns -= sum(each.cost_ns for each in masked)

@@ -56,7 +56,7 @@ def _victims(replay: Replay, cuts_ns: Array, suspect: Suspect) -> Array:
         start_ns - groups.group_min(start_ns, collective)[collective]
         for start_ns in (
             kernels.start_ns[rows],
-            (kernels.start_ns - replay.saved_ns(cuts_ns)[:, 0])[rows],
+            (kernels.start_ns - replay.graph.saved_ns(cuts_ns)[:, 0])[rows],
         )
     )
     is_inherited = (late_ns - still_ns > MIN_DELAY_NS) & (2 * still_ns < late_ns)
@@ -102,7 +102,7 @@ def details_of(suspect: Suspect, case: Case) -> Details:
         comm=index.comm_name[index.comm[kernels.member[first]]],
         func=collective_name(kernels.pattern[first], shapes.all[kernels.shape[first]].func),
         lateness_ns=round(np.median(cuts_ns[worst])) or round(delay_ns),
-        call_lateness_ns=round(np.median(replay.host_excess_ns[worst])),
+        call_lateness_ns=round(np.median(replay.compute.host_excess_ns[worst])),
         is_replay=bool(kernels.has(Flag.REPLAY)[first]),
         n_by_region=Counter(shapes.regions[region] for region in regions.tolist()),
         victims=index.ranks(_victims(replay, cuts_ns, suspect).tolist()),

@@ -62,6 +62,14 @@ def _may_be_victims(account: Account, compared: Comparison, facts: TraceFacts) -
     return may_be_victim
 
 
+def _confirmed(suspects: list[Suspect], replay: Replay) -> list[Suspect]:
+    """Leave out the ranks whose kernels do not bear out that they are stragglers."""
+    kept = (
+        replay.confirmed(each) if each.pattern == Pattern.STRAGGLER else each for each in suspects
+    )
+    return [each for each in kept if each is not None]
+
+
 def _lone_workers(account: Account, compared: Comparison) -> Array:
     has_company = np.bincount(account.stage + 1)[account.stage + 1] > 1
     n_steps = compared.cells.is_present.sum(axis=0)
@@ -96,6 +104,7 @@ def explain_lost_time(
     suspects = find_stragglers(
         compared, _may_be_victims(account, compared, facts), facts.index.host_number
     )
+    suspects = _confirmed(suspects, case.replay)
     if account.index.is_sampled and not has_steps:
         # A gap between sampled calls holds other calls, so a single long one may be only waiting.
         suspects = [each for each in suspects if len(each.late_rows) >= MIN_EVENTS]

@@ -32,8 +32,10 @@ _MIN_SEPARATE_DELAYS = 3
 _MIN_SIMILARITY = 0.8
 _MIN_SIZE_RATIO = 0.6
 _MAX_STRAGGLERS = 32
-# The worst one in this many workers is left out of the usual rate of delays.
-_WORKERS_PER_SUSPECT = 16
+# The usual rate of late steps is measured on at most this many workers.
+_MAX_WORKERS_FOR_RATE = 64
+# A straggler's odd delays are not a part of its fault if they are under this share of all.
+_MAX_ODD_SHARE = 0.1
 
 
 class Pattern(Enum):
@@ -77,29 +79,33 @@ def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
     excess_ns, is_present = compared.excess_ns, compared.cells.is_present
     found = find_stretches(excess_ns, compared.noise_ns, compared.least_ns)
     is_real = found.is_real & ~is_victim
-    if is_real.any() and (is_healthy := compared.is_fast & ~found.is_real).any():
+    if is_real.any() and not found.is_real.all():
+        columns, others = np.flatnonzero(is_real), np.flatnonzero(~found.is_real)
+        others = others[:: -(-len(others) // _MAX_WORKERS_FOR_RATE)]
         # A step counts as late if its excess is over half of the stretch's level.
-        healthy_ns = np.sort(excess_ns[:, is_healthy][is_present[:, is_healthy]])
-        n_above = len(healthy_ns) - np.searchsorted(healthy_ns, found.level / 2)
-        n_late = ((excess_ns > found.level / 2) & found.mask(len(excess_ns))).sum(axis=0)
-        rate = (n_above + 1) / (len(healthy_ns) + 2)  # Smoothed, so that it is never 0 or 1.
-        is_real &= is_unlikely(n_late, found.end - found.first, rate, excess_ns.size)
+        is_inside, late_ns = found.mask(len(excess_ns))[:, columns], found.level[columns] / 2
+        n_late = ((excess_ns[:, columns] > late_ns) & is_inside).sum(axis=0)
+        # Noise may change during a job, so the others' rate is also measured in the same steps.
+        is_also_late = (excess_ns[:, [each]] > late_ns for each in others)
+        n_also_late, n_tried = sum(is_also_late), is_present[:, others].sum(axis=1)
+        rate = np.maximum(
+            (np.sum(n_also_late, axis=0) + 1) / (n_tried.sum() + 2),  # This is never 0 or 1.
+            np.sum(n_also_late * is_inside, axis=0) / (n_tried @ is_inside + 1),
+        )
+        is_real[columns] = is_unlikely(n_late, is_inside.sum(axis=0), rate, excess_ns.size)
     return replace(found, is_real=is_real)
 
 
 def _are_often_late(delay_ns: Array, weight: Array) -> Array:
     """Mark the workers whose delays are far more frequent and costly than those of the others."""
     total_ns, n_delays, n_steps = weight @ delay_ns, (delay_ns > 0).sum(axis=0), len(delay_ns)
-    best_first = np.argsort(total_ns, kind="stable")
-    better_half = best_first[: (len(total_ns) + 1) // 2]
-    # The worst few are left out of the rate, since they are the ones that are being tested.
-    all_but_worst = best_first[: -max(len(total_ns) // _WORKERS_PER_SUSPECT, 1)]
-    # If half are never late, and one is late in over a quarter of the steps, that half is the norm.
-    is_clearly_split = not n_delays[better_half].any() and n_delays.max() > n_steps // 4
-    others = better_half if is_clearly_split else all_but_worst
-    rate = (n_delays[others].sum() + 1) / (n_steps * len(others) + 2)
+    # Those that are late most often are left out of the rate, since they are being tested.
+    is_other: Array = 2 * n_delays <= n_delays.max()
+    if not is_other.any():
+        return is_other
+    rate = (n_delays[is_other].sum() + 1) / (n_steps * is_other.sum() + 2)
     is_often: Array = is_unlikely(n_delays, n_steps, rate, len(total_ns)) & (n_delays >= MIN_EVENTS)
-    is_often &= total_ns > _OUTLIER_FACTOR * total_ns[others].sum() / max(len(others), 1)
+    is_often &= total_ns > _OUTLIER_FACTOR * total_ns[is_other].mean()
     return is_often
 
 
@@ -113,6 +119,26 @@ def _have_long_stalls(delay_ns: Array, weight: Array) -> Array:
     ordinary_ns = sorted_totals_ns[-min(_MIN_SEPARATE_DELAYS, max(len(total_ns), 2))]
     is_long: Array = total_ns > _OUTLIER_FACTOR * ordinary_ns + 1
     return is_long
+
+
+def _is_jitter(lasting_ns: Array, stall_ns: Array, ordinary_ns: float) -> Array:
+    """Mark the delays that a straggler would have had without its fault, as any rank has some.
+
+    Those lie outside its slow stretch, or are far shorter than its typical stall, and add up to
+    little. They would otherwise move its onset. `ordinary_ns` is a healthy worker's total.
+    """
+    delay_ns = (lasting_ns + stall_ns).astype(float)
+    total_ns = delay_ns.sum(axis=0)
+    typical_ns = (delay_ns**2).sum(axis=0) / total_ns.clip(1)  # Each is weighted by its length.
+    is_lasting = 2 * lasting_ns.sum(axis=0) > total_ns
+    is_odd = np.where(
+        is_lasting,
+        (lasting_ns == 0) & (delay_ns < _OUTLIER_FACTOR * typical_ns),
+        _OUTLIER_FACTOR * delay_ns < typical_ns,
+    )
+    limit_ns = np.maximum(_MAX_ODD_SHARE * total_ns, _OUTLIER_FACTOR * ordinary_ns)
+    is_jitter: Array = is_odd & ((delay_ns * is_odd).sum(axis=0) <= limit_ns)
+    return is_jitter
 
 
 def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, Array]:
@@ -133,7 +159,10 @@ def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, A
     is_outlier = is_often | _are_often_late(spike_ns, compared.weight)
     is_outlier |= _have_long_stalls(spike_ns * ~is_outlier, compared.weight)
     stall_ns = np.where(is_often, small_ns, spike_ns) * is_outlier
-    return is_slow * stretches.level, stall_ns, spike_ns * ~is_outlier
+    lasting_ns, is_healthy = is_slow * stretches.level, ~is_outlier & ~stretches.is_real
+    ordinary_ns = small_ns[:, is_healthy].sum() / max(is_healthy.sum(), 1)
+    is_fault = ~_is_jitter(lasting_ns, stall_ns, ordinary_ns)
+    return lasting_ns * is_fault, stall_ns * is_fault, spike_ns * ~(is_outlier & is_fault)
 
 
 def _late_together(
