@@ -148,6 +148,8 @@ void EventDecoder::read_channel(unsigned tag, Cursor& cursor) {
     const uint32_t earlier = std::exchange(*row, static_cast<uint32_t>(channels.size()));
     channels.emplace_back() = {op, time, kUnknown, running_.channel, earlier};
     ++totals.first_channels;
+    totals.first_started_op = std::min(totals.first_started_op, op);
+    totals.last_started_op = std::max(totals.last_started_op, op);
     return;
   }
   for (size_t n_tried = 0; *row != kNoRow && n_tried < kMaxOpenPerChannel; ++n_tried) {
@@ -160,6 +162,10 @@ void EventDecoder::read_channel(unsigned tag, Cursor& cursor) {
     row = &open.earlier_open;
   }
   ++totals.stray_ends;
+  // NCCL 2.26 to 2.30 may skip the start of a short kernel's channel, and then ends an older one for a second time.
+  if (op >= totals.first_started_op) {
+    totals.skipped_op = plus(std::max(totals.skipped_op, totals.last_started_op), 1);
+  }
 }
 
 __attribute__((noinline)) void EventDecoder::read_detail(size_t kind, std::string_view body, Interner& shapes) {

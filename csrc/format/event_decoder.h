@@ -82,12 +82,15 @@ struct Records {
 struct RecordTotals {
   int64_t first_ops = 0;  // First records, as docs/internals/trace-format.md counts them.
   int64_t first_channels = 0;
-  int64_t stray_ends = 0;       // Ends of channels whose start is missing.
-  int64_t orphan_channels = 0;  // Channels whose operation is missing.
-  int64_t recovered_calls = 0;  // Lost calls whose operations are here after all, or were filtered out.
-  int64_t doubtful_op = 0;      // Operations up to this number may have lost a record.
-  int64_t latest_op = 0;        // The number of the last operation that was decoded,
-  int64_t released_op = 0;      // and that of the last one that was released.
+  int64_t stray_ends = 0;                // Ends of channels whose start is missing.
+  int64_t orphan_channels = 0;           // Channels whose operation is missing.
+  int64_t recovered_calls = 0;           // Lost calls whose operations are here after all, or were filtered out.
+  int64_t doubtful_op = 0;               // Operations up to this number may have lost a record.
+  int64_t first_started_op = INT64_MAX;  // The lowest number of an operation with a channel,
+  int64_t last_started_op = 0;           // and the highest.
+  int64_t skipped_op = 0;   // Operations up to this number may have run on a channel that NCCL did not report.
+  int64_t latest_op = 0;    // The number of the last operation that was decoded,
+  int64_t released_op = 0;  // and that of the last one that was released.
   int64_t latest_call_ns = kUnknown;
   int32_t largest_peer = 0;
 };

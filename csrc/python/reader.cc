@@ -67,6 +67,7 @@ nb::dict to_dict(reader::MemberColumns& members) {
   result["last_write_ns"] = to_array(members.last_write_ns);
   result["closed_ns"] = to_array(members.closed_ns);
   result["doubtful_op"] = to_array(members.doubtful_op);
+  result["skipped_op"] = to_array(members.skipped_op);
   result["released_op"] = to_array(members.released_op);
   result["has_exited"] = to_array<bool>(members.has_exited);
   result["is_partly_read"] = to_array<bool>(members.is_partly_read);

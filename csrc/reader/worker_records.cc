@@ -274,6 +274,7 @@ void append_member(DecodedContext& context, const std::optional<ClockFit>& fit, 
   members.n_ops.push_back(static_cast<int64_t>(out.ops.number.size() - first_op));
   members.closed_ns.push_back(sane(closed_ns) == closed_ns ? closed_ns : kUnknown);
   members.doubtful_op.push_back(decoder.totals.doubtful_op);
+  members.skipped_op.push_back(decoder.totals.skipped_op);
   members.released_op.push_back(decoder.totals.released_op);
   members.is_partly_read.push_back(context.is_partly_read ? 1 : 0);
   members.has_kernel_channels.push_back(has_kernel_channels ? 1 : 0);

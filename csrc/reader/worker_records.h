@@ -58,6 +58,7 @@ struct MemberColumns {
   std::vector<int64_t> last_write_ns;
   std::vector<int64_t> closed_ns;
   std::vector<int64_t> doubtful_op;
+  std::vector<int64_t> skipped_op;
   std::vector<int64_t> released_op;  // The number of the last operation that was released.
   std::vector<uint8_t> has_exited;
   std::vector<uint8_t> is_partly_read;       // The decoder stopped in a block that has more of its records.

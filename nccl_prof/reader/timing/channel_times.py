@@ -46,9 +46,10 @@ def states_of(
         | (shapes.flag("is_symmetric") & shapes.flag("is_replay"))[shape]
     )
     n_expected = (shapes.integer("max_channels") * ~shapes.flag("is_p2p"))[shape]
-    lacks_channels = began & (ops.n_channels[rows] < n_expected)
+    may_be_skipped = ops.number[rows] <= members.skipped_op[owner]
+    lacks_channels = began & (ops.n_channels[rows] < n_expected) & ~may_be_skipped
     found = np.full(len(rows), State.UNKNOWN, np.uint8)
-    is_waiting = ~is_reported & ~is_overtaken[rows] & ~expects_no_channels
+    is_waiting = ~is_reported & ~is_overtaken[rows] & ~expects_no_channels & ~may_be_skipped
     found[is_waiting & members.has_kernel_channels[owner]] = State.QUEUED
     # A hung channel that is shifted looks finished, so suspect ones alone do not prove an end.
     found[is_reported & (began | (is_shut_down | ends_cleanly)[owner])] = State.DONE

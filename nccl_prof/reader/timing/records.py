@@ -53,6 +53,7 @@ class MemberRecords(Table):
     last_write_ns: Array
     closed_ns: Array
     doubtful_op: Array  # Operations up to this number may have lost a record.
+    skipped_op: Array  # Those up to this one may have run on a channel that NCCL did not report.
     released_op: Array  # The number of the last operation that the decoder no longer holds.
     has_exited: Array
     is_partly_read: Array  # The decoder stopped in a block that has more of its records.

@@ -47,6 +47,26 @@ def test_a_sender_that_finished_is_not_blamed_though_its_send_was_not_sampled(tm
     ]
 
 
+@pytest.mark.parametrize("n_channels", [1, 2])
+@pytest.mark.parametrize("is_hung", [False, True])
+def test_a_rank_is_not_blamed_because_nccl_skipped_the_start_of_a_channel(
+    tmp_path, n_channels, is_hung
+):
+    program = f"""
+        for step in range(50):
+            rank.call(10 + 10 * step, comm=rank.host)
+        if rank.number == 2:
+            rank.call_with_a_skipped_start(600, rank.host, {n_channels})
+        else:
+            rank.call(600, comm=rank.host)
+        if {is_hung} and rank.number != 6:
+            rank.call(700, ends=False)
+        rank.stop(60_000)
+        """
+    expected = [("hang", "absent", [6], "investigate")] if is_hung else []
+    assert faults_of(tmp_path, program) == expected
+
+
 def test_a_root_that_has_finished_its_broadcast_is_not_waiting(tmp_path):
     program = """
         rank.call(10)
