@@ -22,9 +22,11 @@ from nccl_prof.reader.columns import Array, Table
 _MAX_SPREAD_RATIO = 0.85
 # That test holds only while the step's longest gap varies by at most this share of its length.
 _MAX_GAP_SPREAD = 0.028
-# A gap has vanished if it is shorter than this, or than this share of the time from start to start.
-# On a real GPU, a kernel that waits for another stream starts 10 to 35 µs after it.
-_VANISHED_NS, _VANISHED_SHARE_OF_PERIOD = 50_000, 0.05
+# A gap has vanished if it is shorter than this, or than this share of the gap of the slot's slowest
+# rank. On a real GPU, a kernel that waits for another stream starts 10 to 35 µs after it.
+_VANISHED_NS, _VANISHED_SHARE = 50_000, 0.05
+# A slot holds compute only if some rank's gap is over this share of its time from start to start.
+_MIN_GAP_SHARE = 0.05
 # Compute also overlaps if the gap vanishes in this share of a slot's kernels.
 _MIN_VANISHED_SHARE = 0.05
 # Neither test is made for a slot with fewer kernels than this.
@@ -35,12 +37,18 @@ _MIN_OVERTAKEN_SHARE, _MIN_OVERTAKEN = 0.01, 4
 
 @dataclass(frozen=True)
 class ComputeBounds(Table):
-    """Says how long a rank computed before each kernel. The bounds are equal if that is known."""
+    """Says how long a rank computed before each kernel."""
 
     least_ns: Array
     most_ns: Array
     first_event: Array  # The compute began at this event, or -1.
+    is_visible: Array  # Nothing seems to have held the kernel up, so the upper bound is true.
     is_most_likelier: Array  # In this slot, the upper bound is usually the true time.
+
+    @classmethod
+    def exactly(cls, gap_ns: Array, event: Array) -> "ComputeBounds":
+        is_visible = np.ones(len(gap_ns), bool)
+        return cls(gap_ns, gap_ns, event, is_visible, is_visible)
 
 
 class Overlap:
@@ -88,17 +96,22 @@ class Overlap:
         since_ns: Array = self.event_times_ns[self.gap_event] - self.event_times_ns[event]
         return since_ns + self.gap_ns
 
-    def _is_often_longer(self, gap_ns: Array, than_ns: Array | int) -> Array:
-        """Mark the kernels in whose slot some rank's gap is, on average, longer than a time."""
+    def _largest_mean_ns(self, times_ns: Array) -> Array:
+        """Return the largest mean that any rank has for a time, in each kernel's slot."""
         series, slot = self._excerpt.series, self._excerpt.slot
-        over_ns = groups.group_sum(gap_ns - than_ns, series)[series]
-        is_longer: Array = groups.group_max(over_ns, slot) >= 0
-        return is_longer[slot]
+        mean_ns = groups.group_sum(times_ns, series) // groups.group_count(series)
+        largest_ns: Array = groups.group_max(mean_ns[series], slot)[slot]
+        return largest_ns
+
+    @cached_property
+    def _slot_gap_ns(self) -> Array:
+        return self._largest_mean_ns(self._main_gap_ns)
 
     @cached_property
     def _has_gap(self) -> Array:
         """Mark the kernels in whose slot some rank computes, and does not only queue a kernel."""
-        return self._is_often_longer(self._main_gap_ns, MIN_GAP_NS)
+        has_gap: Array = self._slot_gap_ns >= MIN_GAP_NS
+        return has_gap
 
     @cached_property
     def is_on_side_stream(self) -> Array:
@@ -106,8 +119,9 @@ class Overlap:
         excerpt, kernels = self._excerpt, self._kernels
         if not excerpt.is_concurrent.any():
             return excerpt.is_concurrent
+        # A receive may be posted early, on a stream of its own, so it shows nothing of the others.
+        start_ns = np.where(kernels.has(Flag.UNTIMED | Flag.PAIR), groups.HIGHEST, kernels.start_ns)
         # Read backwards, a running maximum of the negated starts gives the first later start.
-        start_ns = np.where(kernels.has(Flag.UNTIMED), groups.HIGHEST, kernels.start_ns)
         later_ns = np.roll(-groups.running_max(-start_ns[::-1], kernels.worker[::-1])[::-1], -1)
         is_overtaken = (later_ns < excerpt.earliest_end_ns) & ~kernels.has(Flag.UNTIMED)
         is_overtaken[groups.run_ends(kernels.worker)] = False
@@ -156,8 +170,7 @@ class Overlap:
 
     @cached_property
     def _min_visible_gap_ns(self) -> Array:
-        share_ns = (_VANISHED_SHARE_OF_PERIOD * self._period_ns).astype(np.int64)
-        return np.maximum(share_ns, _VANISHED_NS)
+        return np.maximum(_VANISHED_SHARE * self._slot_gap_ns, _VANISHED_NS)
 
     @cached_property
     def _peers(self) -> Array:
@@ -197,9 +210,8 @@ class Overlap:
         vanishes = (n_vanished >= _MIN_VANISHED_SHARE * n_samples)[slot]
         # A step begins only when the one before it has its results.
         can_tell = (n_samples >= _MIN_OVERLAP_SAMPLES)[slot] & (cell[self.previous] == cell)
-        can_tell &= self._has_gap & self._is_often_longer(
-            self._main_gap_ns, self._min_visible_gap_ns
-        )
+        over_ns = self._main_gap_ns - _MIN_GAP_SHARE * self._period_ns
+        can_tell &= self._has_gap & (self._largest_mean_ns(over_ns) >= 0)
         can_tell &= ~self.is_on_side_stream
         # Calls of one kind go to one stream, so what holds for most of them holds for all.
         kind_before = groups.factorize(kernels.kind[self.previous])
@@ -224,14 +236,17 @@ class Overlap:
         """
         gap_ns, event, overlaps = self.gap_ns, self.gap_event, self.follows_overlap
         if not overlaps.any() and not self.is_on_side_stream.any():
-            return ComputeBounds(gap_ns, gap_ns, event, overlaps)
+            return ComputeBounds.exactly(gap_ns, event)
         first = np.where(overlaps, 2 * self._launched_beside, 2 * self.previous + 1)
         most_ns, is_untimed = self._ns_since(first), self._kernels.has(Flag.UNTIMED)
         is_earlier = (event >= 0) & (most_ns > gap_ns) & ~is_untimed & ~is_untimed[first // 2]
         most_ns = np.where(is_earlier, most_ns, gap_ns)
+        least_ns = np.minimum(self._main_gap_ns, most_ns)
         is_visible = overlaps & (self._since_previous_ns >= self._min_visible_gap_ns)
-        least_ns = np.where(is_visible, most_ns, np.minimum(self._main_gap_ns, most_ns))
+        is_visible |= least_ns == most_ns
         is_steadier = ~overlaps & self._has_gap & ~self.is_on_side_stream
         if self.is_on_side_stream.any():
             is_steadier &= self._spread_ns(most_ns) <= self._spread_ns(least_ns)
-        return ComputeBounds(least_ns, most_ns, np.where(is_earlier, first, event), is_steadier)
+        return ComputeBounds(
+            least_ns, most_ns, np.where(is_earlier, first, event), is_visible, is_steadier
+        )

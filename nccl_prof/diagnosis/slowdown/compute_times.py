@@ -42,7 +42,7 @@ class ComputeTimes:
         overlap, own_ns = self._account.overlap, self._excerpt.gaps.own_ns
         if self._has_steps:
             return overlap.compute_bounds
-        return ComputeBounds(own_ns, own_ns, overlap.gap_event, np.zeros(len(own_ns), bool))
+        return ComputeBounds.exactly(own_ns, overlap.gap_event)
 
     @cached_property
     def _work(self) -> Array:
@@ -68,7 +68,7 @@ class ComputeTimes:
     def _is_visible(self) -> Array:
         """Mark the kernels whose compute is known or likely, and shows the speed of the GPU."""
         bounds = self.bounds
-        is_visible: Array = (bounds.least_ns == bounds.most_ns) | bounds.is_most_likelier
+        is_visible: Array = bounds.is_visible | bounds.is_most_likelier
         is_visible &= self._excerpt.step > 0
         is_visible &= self.host_excess_ns < (_MAX_HOST_SHARE * bounds.most_ns).clip(MIN_DELAY_NS)
         return is_visible
@@ -138,12 +138,16 @@ class ComputeTimes:
             # A slow cell may be slow in only some slots, so for the limit no time is scaled down.
             limit_ns = self._limit_ns(undelayed_ns + (scaled_ns - most_ns).clip(0))
             usual_ns = np.minimum(self._median_in_slot(scaled_ns, is_sample), limit_ns)
-        estimate_ns = np.maximum(usual_ns * per_mille // _PER_MILLE, least_ns)
-        return np.where(estimate_ns < _MAX_SHARE_IF_WAITED * most_ns, estimate_ns, most_ns)
+        expected_ns = usual_ns * per_mille // _PER_MILLE
+        estimate_ns = np.maximum(expected_ns, least_ns)
+        has_waited = ~self.bounds.is_visible & (estimate_ns < _MAX_SHARE_IF_WAITED * most_ns)
+        # However the overlap was inferred, a long wait must never be taken for compute.
+        visible_ns: Array = np.minimum(most_ns, least_ns + expected_ns)
+        return np.where(has_waited, estimate_ns, visible_ns)
 
     @property
     def is_partly_hidden(self) -> bool:
-        return self.estimate_ns is not self.bounds.most_ns
+        return not self.bounds.is_visible.all()
 
     @cached_property
     def reference_ns(self) -> Array:
@@ -169,6 +173,16 @@ class ComputeTimes:
         if self._has_steps:
             times_ns = times_ns * ~self._account.overlap.is_on_side_stream
         return groups.group_sum(times_ns, self._excerpt.cell)
+
+    def stage_excess_ns(self) -> Array | int:
+        """Return how much more than usual a stage's peers computed, beyond what all stages did."""
+        if self._account.stage.max() < 1 or not self._has_steps:
+            return 0
+        reference_ns, step = self.reference_ns, self._excerpt.step - self._excerpt.step.min()
+        usual_ns = groups.median(reference_ns, self._work)[self._work]
+        growth = np.bincount(step, reference_ns) / np.bincount(step, usual_ns).clip(1)
+        excess_ns: Array = reference_ns - (usual_ns * growth[step]).astype(np.int64)
+        return excess_ns
 
     def _with_late_calls(self, excess_ns: Array) -> Array:
         """Count a late call as a delay of its own, whatever the peers were doing."""

@@ -20,8 +20,9 @@ MIN_IMBALANCE_SHARE = 0.03
 _MIN_NOISY_IMBALANCE_SHARE = 0.08
 # A fault that is still going on needs this share of the time since it began.
 _MIN_RECENT_SHARE = 0.03
-# Beside another fault, a rank whose delays are this share of the time is named at any cost.
-_MIN_MASKED_SHARE = 0.02
+# Beside another fault, a rank whose delays are this share of the time is named at any cost, if
+# they are also this many times what ordinary jitter costs.
+_MIN_MASKED_SHARE, _MASKED_JITTER_FACTOR = 0.02, 2
 # A rank that is only sometimes late is a part of uneven work, if it costs under this share of that
 # work, and its delays are under this many times the upper quartile of that work's delays.
 _MAX_SHARE_OF_WORK, _MAX_DELAY_RATIO = 0.5, 2
@@ -68,6 +69,33 @@ def _is_jitter(costed: Costed, compared: Comparison, replay: Replay, is_noisy: b
     if costed.suspect.pattern != Pattern.UNEVEN_WORK or not is_small:
         return False
     return is_noisy or cause_of(replay.host_share(costed.suspect) or 0) == "host"
+
+
+def _jitter_ns(not_reported: list[Costed]) -> int:
+    return sum(each.cost_ns for each in not_reported if each.suspect.pattern == Pattern.UNEVEN_WORK)
+
+
+def _split_off_noise(
+    costed: list[Costed], compared: Comparison, replay: Replay, has_slow_network: bool
+) -> tuple[list[Costed], list[Costed]]:
+    """Return the suspects that are faults, and the rest."""
+    # A slow network lets the ranks leave a collective at different times. And behind a rank that
+    # stays slow, the others' compute may be hidden, so that it is only estimated.
+    is_noisy = has_slow_network or (
+        any(each.suspect.is_lasting for each in costed) and replay.compute.is_partly_hidden
+    )
+    large: list[Costed] = []
+    rest: list[Costed] = []
+    for each in costed:
+        is_large = _matters(each, compared) and not _is_jitter(each, compared, replay, is_noisy)
+        (large if is_large else rest).append(each)
+    # Where all hosts jitter, one of them is always a little later than the others.
+    faults: list[Costed] = []
+    jitter_ns = _jitter_ns(rest)
+    for each in large:
+        is_on_host = each.suspect.pattern == Pattern.STRAGGLER and each.suspect.cause != "gpu"
+        (rest if is_on_host and each.cost_ns < jitter_ns else faults).append(each)
+    return faults, rest
 
 
 def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
@@ -132,31 +160,23 @@ def weigh(
     costed.sort(key=lambda each: -each.cost_ns)
     if costed[0].cost_ns >= _MIN_REPLAYED_SHARE * compared.total_ns:
         costed = _replayed(costed[:_MAX_REPLAYED], replay) + costed[_MAX_REPLAYED:]
-    faults: list[Costed] = []
-    rest: list[Costed] = []
-    # A slow network lets the ranks leave a collective at different times. And behind a rank that
-    # stays slow, the others' compute may be hidden, so that it is only estimated.
-    is_noisy = has_slow_network or (
-        any(each.suspect.is_lasting for each in costed) and replay.compute.is_partly_hidden
-    )
-    for each in costed:
-        if _matters(each, compared) and not _is_jitter(each, compared, replay, is_noisy):
-            faults.append(each)
-        else:
-            rest.append(each)
+    faults, rest = _split_off_noise(costed, compared, replay, has_slow_network)
     if faults and rest and len(faults) <= _MAX_REPLAYED:
         # Ordinary jitter would still be there without the faults, and hides a part of their delays.
         faults = _replayed([_whole_cost(each.suspect, compared) for each in faults], replay)
     unexplained_ns = sum(each.cost_ns for each in rest)
     if faults or has_slow_network:
         # A replay cannot undo longer transfers, so they may hide a slow rank that is real.
+        least_ns = max(
+            _MIN_MASKED_SHARE * compared.total_ns, _MASKED_JITTER_FACTOR * _jitter_ns(rest)
+        )
         masked = [
             replace(each, is_masked=True)
             for each in rest
             if each.suspect.pattern == Pattern.STRAGGLER
             and each.suspect.is_lasting
             and _whole_cost(each.suspect, compared).cost_ns * replay.real_share(each.suspect)
-            >= _MIN_MASKED_SHARE * compared.total_ns
+            >= least_ns
         ]
         faults += masked
         unexplained_ns -= sum(each.cost_ns for each in masked)

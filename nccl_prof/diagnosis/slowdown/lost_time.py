@@ -47,11 +47,11 @@ class LostTime:
 def _may_be_victims(account: Account, compared: Comparison, facts: TraceFacts) -> Array:
     """Mark the workers whose gaps may be long only because they include waiting.
 
-    That happens if operations are missing, or if they run side by side. Such a worker also waits
-    longer than its peers in some family of communicators, which a real straggler does not.
+    That happens if operations are missing. Such a worker also waits longer than its peers in some
+    family of communicators, which a real straggler does not.
     """
     index, usage = account.index, account.usage
-    if facts.metadata.is_complete and not account.has_concurrent_kernels:
+    if facts.metadata.is_complete:
         return np.zeros(index.n_workers, bool)
     waiting_ns = usage.waiting_ns.sum(axis=1)
     peers = groups.factorize(account.family[index.comm], compared.role[index.worker])

@@ -67,10 +67,11 @@ class Replay:
             groups.median(excess_ns[is_delayed], column, n_workers)
             for excess_ns in (self.compute.by_cell(self.compute.excess_ns), self._cell_excess_ns)
         )
-        least_ns = self._compared.least_ns[suspect.workers].clip(
-            _MIN_SHARE_OF_WORST * real_ns.max()
-        )
+        least_ns = self._compared.least_ns[suspect.workers]
         is_slow = (real_ns > least_ns) | (2 * real_ns >= seeming_ns)
+        if (real_ns > least_ns).any():
+            is_unseen = groups.group_count(column, n_workers) == 0
+            is_slow &= is_unseen | (real_ns >= _MIN_SHARE_OF_WORST * real_ns.max())
         if not is_slow.any():
             return None
         return replace(
@@ -121,6 +122,8 @@ class Replay:
         A rank that waits less than its peers hides less compute, so this goes by the kernels.
         """
         excerpt, excess_ns = self.excerpt, self.compute.excess_ns
+        if suspect.is_across_stages:
+            excess_ns = excess_ns + self.compute.stage_excess_ns()
         first = groups.run_starts(excerpt.cell)
         least_ns = self._compared.least_ns[self._kernels.worker[first]]
         is_uneven = np.abs(self.compute.by_cell(excess_ns)) > least_ns

@@ -55,6 +55,7 @@ class Suspect:
     is_lasting: bool = False  # It is slow in every step of a stretch.
     cause: str | int = ""  # For a straggler, the result of `cause_of`. For a stage, its number.
     after: tuple["Suspect", ...] = ()  # It has only the delays that these leave unexplained.
+    is_across_stages: bool = False  # It includes work that varies between a pipeline's stages.
 
     @property
     def worst_ns(self) -> Array:
@@ -228,4 +229,7 @@ def uneven_work(compared: Comparison, others: list[Suspect]) -> Suspect:
     after = tuple(each for each in others if each.pattern != Pattern.SLOW_STAGE)
     for suspect in after:
         delay_ns[:, suspect.workers] *= suspect.delay_ns == 0
-    return Suspect(Pattern.UNEVEN_WORK, np.arange(delay_ns.shape[1]), delay_ns, after=after)
+    workers, has_no_slow_stage = np.arange(delay_ns.shape[1]), len(after) == len(others)
+    return Suspect(
+        Pattern.UNEVEN_WORK, workers, delay_ns, after=after, is_across_stages=has_no_slow_stage
+    )

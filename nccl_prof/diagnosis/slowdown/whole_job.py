@@ -58,6 +58,19 @@ def _median_change(values: Array, is_inside: Array) -> float:
     return float(np.median(values[is_inside]) - np.median(values[~is_inside]))
 
 
+def _at_usual_size(times_ns: Array, n_bytes: Array) -> Array:
+    """Take off what each step's size explains, in a job whose sizes vary from step to step.
+
+    The time for a byte comes from neighbouring steps, which a lasting change does not affect.
+    """
+    more_bytes = np.diff(n_bytes)
+    if 2 * np.count_nonzero(more_bytes) <= len(more_bytes):
+        return times_ns
+    ns_per_byte = np.median(np.diff(times_ns)[more_bytes != 0] / more_bytes[more_bytes != 0])
+    corrected_ns: Array = times_ns - max(ns_per_byte, 0) * (n_bytes - np.median(n_bytes))
+    return corrected_ns
+
+
 def _find_change(
     compared: Comparison, rows: Array, time_ns: Array, noise_ns: float
 ) -> Change | None:
@@ -76,16 +89,23 @@ def _find_change(
     if change_ns <= max(least_ns, significance_needed(len(rows)) * error_ns):
         return None
     cells = compared.cells
-    compute_ns, transfer_ns, n_bytes = (
-        cells.median(values)[rows]
-        for values in (compared.reference_ns, cells.transfer_ns, cells.bytes)
+    n_bytes = cells.median(cells.bytes)[rows]
+    compute_ns, transfer_ns, duration_ns = (
+        _at_usual_size(values[rows], n_bytes)
+        for values in (
+            cells.median(compared.reference_ns),
+            cells.median(cells.transfer_ns),
+            compared.times.duration_ns,
+        )
     )
     compute_change_ns = _median_change(compute_ns, is_inside)
     transfer_change_ns = _median_change(transfer_ns, is_inside)
     explained_ns = max(compute_change_ns, transfer_change_ns)
     proportional_bytes = np.median(n_bytes) * change_ns / before_ns
-    has_grown = _median_change(n_bytes, is_inside) > _DATA_GROWTH_SHARE * proportional_bytes
-    is_longer = _median_change(compared.times.duration_ns[rows], is_inside) > least_ns
+    # Sizes that vary in every step have been allowed for, and their noise is no growth.
+    growth = _median_change(n_bytes, is_inside) - noise_of(np.diff(n_bytes))
+    has_grown = growth > _DATA_GROWTH_SHARE * proportional_bytes
+    is_longer = _median_change(duration_ns, is_inside) > least_ns
     if has_grown or not is_longer or explained_ns < _MIN_EXPLAINED_SHARE * change_ns:
         return None
     cost_ns = compared.weight[rows][is_inside] @ (time_ns[is_inside] - before_ns)
@@ -109,7 +129,7 @@ def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
     rows = np.flatnonzero(content == np.bincount(content).argmax())
     if len(rows) <= _MIN_STEPS_BEFORE:
         return JobHistory(None, 0)
-    time_ns = time_ns[rows]
+    time_ns = _at_usual_size(time_ns[rows], compared.cells.median(compared.cells.bytes)[rows])
     # Differences between neighbours ignore a lasting change, and have twice the variance.
     noise_ns = float(noise_of(np.diff(time_ns))) / np.sqrt(2)
     change = _find_change(compared, rows, time_ns, noise_ns)
