@@ -160,7 +160,13 @@ def _n_trailing(kernels: Kernels, ends: Array, is_reduction: bool) -> int:
     after = ends[:-1, None] + np.arange(1, length + 1)
     if is_reduction:
         is_tiny = kernels.has(Flag.TINY)[after].mean(axis=0) >= _REGULAR_SHARE
-        return int(np.argmin(is_tiny))
+        # A sharded optimizer then gathers the new weights, on the same communicator. Those calls
+        # belong to this step if the host makes them before it waits for its GPU.
+        is_alike = (kernels.member[after] == kernels.member[ends[:-1, None]]).all(axis=0)
+        has_waited = (kernels.call_ns[after] >= kernels.end_ns[after - 1]).mean(axis=0)
+        n_tiny, n_possible = int(np.argmin(is_tiny)), int(np.argmin(is_tiny | is_alike))
+        waits = np.flatnonzero(has_waited[n_tiny : n_possible + 1] >= _REGULAR_SHARE)
+        return n_tiny + int(waits[0]) if len(waits) else n_tiny
     # The host pauses longest between two steps.
     return int(np.median(kernels.call_ns[after] - kernels.call_ns[after - 1], axis=0).argmax())
 

@@ -78,6 +78,14 @@ def test_finding_the_compute_leaves_the_recorded_time_as_it_was(name):
     assert same.duration_ns == nccl_prof.simulate(FIELD / name).duration_ns
 
 
+def test_a_loaders_delay_comes_after_a_sharded_optimizers_gather():
+    fault = "straggler,rank=2,cause=host,delay=11ms,from_step=36"
+    # A real run of this job with this fault took so much longer.
+    real_ns = 589_295_242
+    predicted_ns = cost_ns(FIELD / "threads-drawn-varied-sizes-healthy", fault)
+    assert predicted_ns == pytest.approx(real_ns, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("fault", "expected_ms"),
     [
