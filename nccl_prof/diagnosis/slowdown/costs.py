@@ -21,11 +21,13 @@ _MIN_NOISY_IMBALANCE_SHARE = 0.08
 # A fault that is still going on needs this share of the time since it began.
 _MIN_RECENT_SHARE = 0.03
 # Beside another fault, a rank whose delays are this share of the time is named at any cost, if
-# they are also this many times what ordinary jitter costs.
+# they are also this many times what the hosts' jitter costs.
 _MIN_MASKED_SHARE, _MASKED_JITTER_FACTOR = 0.02, 2
 # A rank that is only sometimes late is a part of uneven work, if it costs under this share of that
 # work, and its delays are under this many times the upper quartile of that work's delays.
 _MAX_SHARE_OF_WORK, _MAX_DELAY_RATIO = 0.5, 2
+# It must also be late in no more than this share of the steps.
+_MAX_SHARE_OF_STEPS = 0.25
 # A replay takes some milliseconds, so lesser suspects are taken to cost their whole delay.
 _MAX_REPLAYED = 8
 # Lost time below this share is not worth a replay.
@@ -71,8 +73,13 @@ def _is_jitter(costed: Costed, compared: Comparison, replay: Replay, is_noisy: b
     return is_noisy or cause_of(replay.host_share(costed.suspect) or 0) == "host"
 
 
-def _jitter_ns(not_reported: list[Costed]) -> int:
-    return sum(each.cost_ns for each in not_reported if each.suspect.pattern == Pattern.UNEVEN_WORK)
+def _host_jitter_ns(not_reported: list[Costed], replay: Replay) -> int:
+    return sum(
+        each.cost_ns
+        for each in not_reported
+        if each.suspect.pattern == Pattern.UNEVEN_WORK
+        and cause_of(replay.host_share(each.suspect) or 0) != "gpu"
+    )
 
 
 def _split_off_noise(
@@ -91,7 +98,7 @@ def _split_off_noise(
         (large if is_large else rest).append(each)
     # Where all hosts jitter, one of them is always a little later than the others.
     faults: list[Costed] = []
-    jitter_ns = _jitter_ns(rest)
+    jitter_ns = _host_jitter_ns(rest, replay) if large else 0
     for each in large:
         is_on_host = each.suspect.pattern == Pattern.STRAGGLER and each.suspect.cause != "gpu"
         (rest if is_on_host and each.cost_ns < jitter_ns else faults).append(each)
@@ -131,7 +138,8 @@ def _is_part_of(work: Costed, other: Costed) -> bool:
     suspect = other.suspect
     if suspect.pattern == Pattern.PAUSES:
         return other.cost_ns < work.cost_ns
-    if suspect.is_lasting or other.cost_ns >= _MAX_SHARE_OF_WORK * work.cost_ns:
+    is_frequent = len(suspect.late_rows) > _MAX_SHARE_OF_STEPS * len(suspect.delay_ns)
+    if suspect.is_lasting or is_frequent or other.cost_ns >= _MAX_SHARE_OF_WORK * work.cost_ns:
         return False
     delay_ns = np.median(suspect.worst_ns[suspect.late_rows])
     return bool(delay_ns < _MAX_DELAY_RATIO * np.quantile(work.suspect.worst_ns, 0.75))
@@ -168,7 +176,8 @@ def weigh(
     if faults or has_slow_network:
         # A replay cannot undo longer transfers, so they may hide a slow rank that is real.
         least_ns = max(
-            _MIN_MASKED_SHARE * compared.total_ns, _MASKED_JITTER_FACTOR * _jitter_ns(rest)
+            _MIN_MASKED_SHARE * compared.total_ns,
+            _MASKED_JITTER_FACTOR * _host_jitter_ns(rest, replay),
         )
         masked = [
             replace(each, is_masked=True)

@@ -63,15 +63,15 @@ class Replay:
         is_delayed, cell = self._in_excerpt(suspect)[0], self.excerpt.cell
         worker = self._kernels.worker[groups.run_starts(cell)][is_delayed]
         column, n_workers = np.searchsorted(suspect.workers, worker), len(suspect.workers)
+        n_cells = groups.group_count(column, n_workers)
         real_ns, seeming_ns = (
-            groups.median(excess_ns[is_delayed], column, n_workers)
+            groups.group_sum(excess_ns[is_delayed], column, n_workers) / n_cells.clip(1)
             for excess_ns in (self.compute.by_cell(self.compute.excess_ns), self._cell_excess_ns)
         )
         least_ns = self._compared.least_ns[suspect.workers]
         is_slow = (real_ns > least_ns) | (2 * real_ns >= seeming_ns)
         if (real_ns > least_ns).any():
-            is_unseen = groups.group_count(column, n_workers) == 0
-            is_slow &= is_unseen | (real_ns >= _MIN_SHARE_OF_WORST * real_ns.max())
+            is_slow &= (n_cells == 0) | (real_ns >= _MIN_SHARE_OF_WORST * real_ns.max())
         if not is_slow.any():
             return None
         return replace(

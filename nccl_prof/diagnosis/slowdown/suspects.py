@@ -32,6 +32,8 @@ _MIN_SEPARATE_DELAYS = 3
 _MIN_SIMILARITY = 0.8
 _MIN_SIZE_RATIO = 0.6
 _MAX_STRAGGLERS = 32
+# A rank is slow throughout a stretch only if it is late in this share of its steps.
+_MIN_LASTING_SHARE = 0.6
 # The usual rate of late steps is measured on at most this many workers.
 _MAX_WORKERS_FOR_RATE = 64
 # A straggler's odd delays are not a part of its fault if they are under this share of all.
@@ -93,7 +95,9 @@ def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
             (np.sum(n_also_late, axis=0) + 1) / (n_tried.sum() + 2),  # This is never 0 or 1.
             np.sum(n_also_late * is_inside, axis=0) / (n_tried @ is_inside + 1),
         )
-        is_real[columns] = is_unlikely(n_late, is_inside.sum(axis=0), rate, excess_ns.size)
+        n_steps = is_inside.sum(axis=0)
+        is_real[columns] = is_unlikely(n_late, n_steps, rate, excess_ns.size)
+        is_real[columns] &= n_late >= _MIN_LASTING_SHARE * n_steps
     return replace(found, is_real=is_real)
 
 

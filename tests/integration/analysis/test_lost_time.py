@@ -54,6 +54,13 @@ def test_a_host_that_is_a_tenth_slower_is_found_under_tensor_parallelism(tmp_pat
     assert finding.summary.startswith("Host node2 (ranks 16-23) is")
 
 
+def test_a_host_that_is_slow_in_every_other_step_is_one_finding(tmp_path):
+    faults = ["straggler,node=2,factor=1.2,every=2"]
+    finding = only_finding(traced(tmp_path, with_tensor_parallelism(), faults=faults))
+    assert finding.ranks == list(range(16, 24))
+    assert "late in 14 of" in finding.summary
+
+
 def test_a_finding_names_the_gpu_that_the_plugin_saw():
     trace = nccl_prof.open(FIELD / "threads-overlap-throttle")
     (uuid,) = column(trace, "SELECT DISTINCT gpu_uuid FROM workers")
