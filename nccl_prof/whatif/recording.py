@@ -1,4 +1,8 @@
-"""Takes from a trace what the simulator needs to run it again."""
+"""Takes from a trace what the simulator needs to run it again.
+
+A *worker* is a rank of the job, and a *member* is one rank of one communicator. A *shape* holds
+what many operations have in common, such as their function, data type and algorithm.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -22,7 +26,8 @@ from nccl_sim.model.layout import Layout, lay_out
 
 _RUNNABLE = tuple(name for name in _host.FUNCS if name != "SendRecv")
 # Some logs give an all-to-all without its sends. An AllGather can stand in for it: each rank waits
-# for all the others, and gets all but its own share of the bytes. This is added to its `seq`.
+# for all the others, and gets all but its own share of the bytes. This offset is added to a
+# stand-in's sequence number, so that it is never matched with a real AllGather.
 _STAND_IN_SEQ = 2**40
 # An algorithm or a protocol that is not known is taken to be Ring, or Simple.
 _DEFAULT_ALGO, _DEFAULT_PROTO = 1, 2
@@ -35,13 +40,17 @@ class RecordingWithNotes:
 
 
 def _places(names: Sequence[str | None], known: Sequence[str], otherwise: int) -> Array:
+    """Return the index of each name in `known`, or `otherwise` for a name that is not there."""
     return np.array([known.index(name) if name in known else otherwise for name in names], np.int64)
 
 
 def runnable_rows(
     ops: Ops, op: Array, index: MemberIndex, shapes: ShapeTable, with_stand_ins: bool = True
 ) -> Columns:
-    """Return the operations that can be run again, each on one channel. `op` has their numbers."""
+    """Return the operations that can be run again, as the columns that a `Recording` has.
+
+    `op` has the number in the trace of each of `ops`. Each operation is put on channel 0 alone.
+    """
     shape, n_ranks, rank = ops.shape, index.n_ranks[ops.member], index.rank[ops.member]
     is_stand_in = shapes.where(lambda each: with_stand_ins and each.func == "AlltoAll")
     funcs = [
@@ -136,6 +145,7 @@ class Recorder:
         self._n_by_func = Counter[str | None]()
 
     def summarise(self, window: Window) -> tuple[Columns, dict[str | None, int]]:
+        """Return a window's runnable operations, and a count of all its operations by function."""
         rows, shapes = np.arange(len(window)), window.shapes
         ops = runnable_rows(
             window.ops, window.first_op + rows, window.index, shapes, self._with_stand_ins

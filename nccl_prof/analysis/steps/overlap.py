@@ -1,7 +1,9 @@
-"""Works out from which event a rank computed before each kernel, when collectives overlap compute.
+"""Works out when the compute before each NCCL kernel began, where collectives overlap compute.
 
-Kernel k starts at *event* 2k, and ends at event 2k + 1. A kernel's *gap* is the time since its
-rank's latest event. Its *slot* is its place in a step, and a *cell* is one rank's part in one step.
+An *excerpt* has all the NCCL kernels of some consecutive steps. Kernel k starts at *event* 2k, and
+ends at event 2k + 1. A kernel's *gap* is the time from its rank's latest event to its start. Its
+*slot* is its place in a step, and its *peers* are the other ranks' kernels in that step and slot.
+A *cell* is one rank's part in one step, and a *series* is one rank's kernels in one slot.
 
 A trace does not name streams, so they are inferred. A kind of kernel is on a *side stream* if later
 calls are seen to start while it runs. The compute before a kernel usually begins when the last
@@ -18,7 +20,8 @@ from nccl_prof.analysis.steps.kernels import Flag
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array, Table
 
-# Of two ways to measure some compute, one is right if it varies by under this share of the other.
+# Compute overlaps the previous kernel if the time from that kernel's start to the next start varies
+# by less than this share of how much the gap varies.
 _MAX_SPREAD_RATIO = 0.85
 # That test holds only while the step's longest gap varies by at most this share of its length.
 _MAX_GAP_SPREAD = 0.028
@@ -31,28 +34,33 @@ _MIN_GAP_SHARE = 0.05
 _MIN_VANISHED_SHARE = 0.05
 # Neither test is made for a slot with fewer kernels than this.
 _MIN_OVERLAP_SAMPLES = 16
-# A kind is on a side stream if a later call starts during this share of its kernels, and this many.
+# A kind of kernel is on a side stream if a later call starts during at least this share of its
+# kernels, and during at least this many of them.
 _MIN_OVERTAKEN_SHARE, _MIN_OVERTAKEN = 0.01, 4
 
 
 @dataclass(frozen=True)
 class ComputeBounds(Table):
-    """Says how long a rank computed before each kernel."""
+    """Holds a lower and an upper bound for how long a rank computed before each kernel."""
 
     least_ns: Array
     most_ns: Array
-    first_event: Array  # The compute began at this event, or -1.
-    is_visible: Array  # Nothing seems to have held the kernel up, so the upper bound is true.
+    first_event: Array  # The event from which `most_ns` is measured, or -1 if there is none.
+    is_visible: Array  # The kernel does not seem to have waited, so `most_ns` is the true time.
     is_most_likelier: Array  # In this slot, the upper bound is usually the true time.
 
     @classmethod
     def exactly(cls, gap_ns: Array, event: Array) -> "ComputeBounds":
+        """Return the bounds for the case with no overlap, where the compute is exactly the gap."""
         is_visible = np.ones(len(gap_ns), bool)
         return cls(gap_ns, gap_ns, event, is_visible, is_visible)
 
 
 class Overlap:
-    """Has arrays with a value for each kernel of an excerpt."""
+    """Infers which kernels overlap compute. Its arrays have a value for each kernel of an excerpt.
+
+    `takes_turns` says that several ranks share one GPU, which runs them one at a time.
+    """
 
     def __init__(self, excerpt: Excerpt, takes_turns: bool) -> None:
         self._excerpt, self._kernels, self._takes_turns = excerpt, excerpt.kernels, takes_turns
@@ -81,7 +89,7 @@ class Overlap:
 
     @cached_property
     def gap_ns(self) -> Array:
-        """Return the gaps. Unlike own time, these include the time beside a running kernel."""
+        """Return the gaps. Unlike `gaps.own_ns`, they include time while another kernel ran."""
         excerpt, event = self._excerpt, self.gap_event
         is_beside = excerpt.is_concurrent & (event >= 0)
         if not is_beside.any():
@@ -97,7 +105,7 @@ class Overlap:
         return since_ns + self.gap_ns
 
     def _largest_mean_ns(self, times_ns: Array) -> Array:
-        """Return the largest mean that any rank has for a time, in each kernel's slot."""
+        """Average `times_ns` in each series, and return the largest mean in each kernel's slot."""
         series, slot = self._excerpt.series, self._excerpt.slot
         mean_ns = groups.group_sum(times_ns, series) // groups.group_count(series)
         largest_ns: Array = groups.group_max(mean_ns[series], slot)[slot]
@@ -138,7 +146,7 @@ class Overlap:
 
     @cached_property
     def _main_gap_ns(self) -> Array:
-        """Return each kernel's gap, with those of the side streams' kernels just before it."""
+        """Return each kernel's gap, plus the gaps of the side streams' kernels just before it."""
         if not self.is_on_side_stream.any():
             return self.gap_ns
         so_far_ns = self.gap_ns.cumsum()
@@ -148,10 +156,11 @@ class Overlap:
 
     @cached_property
     def _launched_beside(self) -> Array:
-        """Return the row of the kernel with which the compute before each began, if they overlap.
+        """Return, for each kernel, the row of the kernel at whose start overlapping compute began.
 
-        That is the previous kernel, unless that one is a prefetch that always follows a reduction
-        at once. Compute does not wait for a reduction of gradients.
+        That is usually the previous kernel. The exception is a *prefetch*, such as FSDP's AllGather
+        of the next parameters, that always follows a reduction with no gap. Compute does not wait
+        for a reduction of gradients, so it began when that reduction started.
         """
         kernels, previous = self._kernels, self.previous
         earlier = previous[previous]
@@ -161,7 +170,7 @@ class Overlap:
 
     @cached_property
     def _period_ns(self) -> Array:
-        """Return the time from start to start, which is the compute if that overlaps."""
+        """Return the time from start to start. Where compute overlaps, that is its upper bound."""
         return self._ns_since(2 * self._launched_beside)
 
     @cached_property
@@ -177,7 +186,7 @@ class Overlap:
         return groups.factorize(self._excerpt.step, self._excerpt.slot)
 
     def _spread_ns(self, times_ns: Array) -> Array:
-        """Return how much a time varies in each slot, beyond what a step or a rank explains."""
+        """Return the median deviation of a time in each slot, less the effects of step and rank."""
         for among in (self._peers, self._excerpt.series):
             times_ns = times_ns - groups.median(times_ns, among)[among]
         slot = self._excerpt.slot
@@ -190,7 +199,7 @@ class Overlap:
 
         Such compute goes on however long the collective takes. So the time from start to start
         varies less among peers than the gap does, and otherwise it varies more. Ranks with uneven
-        work look the same, so this test is not used where the step's longest gap varies much.
+        work give the same sign, so this test is not used where the step's longest gap varies much.
 
         A gap that sometimes vanishes is always a sign of overlap, since only a collective that runs
         beside the compute can hide it. Neither test holds if the ranks take turns at one GPU.
@@ -208,7 +217,7 @@ class Overlap:
         n_samples = np.bincount(slot)
         n_vanished = np.bincount(slot, gap_ns < self._min_visible_gap_ns)
         vanishes = (n_vanished >= _MIN_VANISHED_SHARE * n_samples)[slot]
-        # A step begins only when the one before it has its results.
+        # Compute cannot overlap a kernel of the step before, because it needs that step's results.
         can_tell = (n_samples >= _MIN_OVERLAP_SAMPLES)[slot] & (cell[self.previous] == cell)
         over_ns = self._main_gap_ns - _MIN_GAP_SHARE * self._period_ns
         can_tell &= self._has_gap & (self._largest_mean_ns(over_ns) >= 0)

@@ -5,7 +5,12 @@ compute while a collective still runs, and then only bounds are known. Such *hid
 taken to last as long as it does where it is visible, scaled by the rank's speed in that step.
 
 A *cell* is one rank's part in one step, and a *slot* is a place in a step. A rank's *peers* made
-the same calls in that step. All arrays have a value for each kernel of the account's excerpt.
+the same calls in that step. The *reference* for a time is what the consistently fast peers took,
+and the *excess* is the time less its reference. A *side stream* is a CUDA stream whose kernels the
+later calls do not wait for.
+
+Arrays have a value for each kernel of the *excerpt*, which has all the NCCL kernels of some
+consecutive steps. A kernel's *gap* is the time before it in which its rank ran no NCCL kernel.
 """
 
 from functools import cached_property
@@ -20,18 +25,21 @@ from nccl_prof.diagnosis.slowdown.peers import MIN_DELAY_NS, Comparison, referen
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 
-# Fast ranks tell how long some compute takes if it is visible on them at least this many times.
+# A slot's usual compute is taken from the fast ranks if it is visible on them this many times.
 _MIN_VISIBLE_SAMPLES = 3
-# A rank is taken to have waited only if its compute explains less than this share of the time.
+# A rank is taken to have waited only if its estimated compute is under this share of the upper
+# bound.
 _MAX_SHARE_IF_WAITED = 0.95
-# A slot that is visible in this share of its kernels shows fast and slow cells alike.
+# A slot whose compute is visible in this share of its kernels is not biased towards slow cells.
 _MIN_UNBIASED_SHARE = 0.8
-# Some time says nothing of the GPU's speed if a late call explains more than this share of it.
+# A compute time says nothing of the GPU's speed if the host's late call explains this share of it.
 _MAX_HOST_SHARE = 0.125
 _PER_MILLE = 1000
 
 
 class ComputeTimes:
+    """Estimates the compute before each kernel, with its reference and its excess."""
+
     def __init__(self, account: Account, compared: Comparison) -> None:
         self._account, self._excerpt = account, account.excerpt
         self._has_steps = account.source != Source.NONE
@@ -82,18 +90,20 @@ class ComputeTimes:
         return is_seen
 
     def _limit_ns(self, most_ns: Array) -> Array:
-        """Return the most that each slot's compute can usually take, since some rank needs no more.
+        """Return a limit for each slot's usual compute: the lowest median upper bound of any rank.
 
-        A slow rank never waits, so it shows this even if all the fast ranks wait in every step.
+        A slow rank never waits, so its upper bound is its true time. That gives a useful limit even
+        if all the fast ranks wait in every step.
         """
         series, work = self._excerpt.series, self._work
         limit_ns: Array = groups.group_min(groups.lower_median(most_ns, series)[series], work)[work]
         return limit_ns
 
     def _less_side_delays_ns(self) -> Array:
-        """Return the most compute before each kernel, less any delay before a side stream's kernel.
+        """Return the compute's upper bounds, less any delay before a side stream's kernel.
 
-        Such a delay is known exactly, and its victims then wait for as long in that kernel.
+        Such a delay is known exactly. The other ranks wait for the same time inside that kernel,
+        so it is taken off their upper bounds too.
         """
         overlap, bounds = self._account.overlap, self.bounds
         if not overlap.is_on_side_stream.any():
@@ -104,7 +114,10 @@ class ComputeTimes:
         return most_ns
 
     def _per_mille_of(self, usual_ns: Array, is_used: Array) -> Array:
-        """Return how long each kernel's cell took for its visible compute, against the usual."""
+        """Return each cell's median ratio of compute to `usual_ns`, in thousandths, by kernel.
+
+        Only the kernels in `is_used` count. A cell with none of them gets 1000, the usual speed.
+        """
         cell, compute_ns = self._excerpt.cell, self.bounds.most_ns
         rows = is_used & (usual_ns >= MIN_GAP_NS)
         per_mille = groups.median(
@@ -122,7 +135,8 @@ class ComputeTimes:
         least_ns, most_ns = self.bounds.least_ns, self.bounds.most_ns
         if (least_ns == most_ns).all():
             return most_ns
-        # What only a slow rank shows is assumed to be as much slower as the rest of its step.
+        # If a slot is visible only on a slow rank, that rank is assumed to be slower there by the
+        # same factor as in the rest of its step.
         is_sample = self._is_visible & (self._is_fast | ~self._is_seen_on_fast_ranks)
         usual_ns = self._median_in_slot(most_ns, is_sample)
         is_telling, work = self._is_visible & self._is_seen_on_fast_ranks, self._work
@@ -162,20 +176,26 @@ class ComputeTimes:
 
     @cached_property
     def gap_excess_ns(self) -> Array:
-        """Return the excess of the gaps alone, which hidden compute makes too large."""
+        """Return the excess of the gaps. It is too large where the peers' compute is hidden."""
         gap_ns = self._excerpt.gaps.own_ns
         is_same = np.array_equal(gap_ns, self.estimate_ns)
         excess_ns: Array = gap_ns - (self.reference_ns if is_same else self._reference(gap_ns))
         return excess_ns
 
     def by_cell(self, times_ns: Array) -> Array:
-        """Add up some compute for each cell. Side streams' kernels would count it twice."""
+        """Add up compute times for each cell.
+
+        Side streams' kernels are left out, because the next kernel's time includes their compute.
+        """
         if self._has_steps:
             times_ns = times_ns * ~self._account.overlap.is_on_side_stream
         return groups.group_sum(times_ns, self._excerpt.cell)
 
     def stage_excess_ns(self) -> Array | int:
-        """Return how much more than usual a stage's peers computed, beyond what all stages did."""
+        """Return how far each reference is above its usual value, in a job with pipeline stages.
+
+        Growth that all the stages share in that step does not count. With one stage, return 0.
+        """
         if self._account.stage.max() < 1 or not self._has_steps:
             return 0
         reference_ns, step = self.reference_ns, self._excerpt.step - self._excerpt.step.min()
@@ -185,7 +205,7 @@ class ComputeTimes:
         return excess_ns
 
     def _with_late_calls(self, excess_ns: Array) -> Array:
-        """Count a late call as a delay of its own, whatever the peers were doing."""
+        """Raise each excess to at least the delay that the host's late call added to the gap."""
         late_ns = np.minimum(self.host_excess_ns, self.gap_excess_ns)
         return np.where(late_ns > 0, np.maximum(excess_ns, late_ns), excess_ns)
 

@@ -2,6 +2,10 @@
 
 A *suspect* is a possible cause of lost time, with its delays in each step. A *replay* computes how
 much sooner the job would end without those delays. A suspect that costs enough is a *fault*.
+
+*Slack* is time in which the job would have waited anyway, so a delay within it costs nothing.
+*Uneven work* is the suspect that holds all the delays that no other suspect explains. It and
+*pauses*, which are long delays that move from rank to rank, are the two kinds of *imbalance*.
 """
 
 from dataclasses import dataclass, replace
@@ -18,17 +22,18 @@ MIN_COST_SHARE = 0.01
 MIN_IMBALANCE_SHARE = 0.03
 # Busy hosts jitter more. Real jobs whose ranks were Python threads lost up to 7.5% that way.
 _MIN_NOISY_IMBALANCE_SHARE = 0.08
-# A fault that is still going on needs this share of the time since it began.
+# A fault that is still going on is also reported if it costs this share of the time since it began.
 _MIN_RECENT_SHARE = 0.03
-# Beside another fault, a rank whose delays are this share of the time is named at any cost, if
-# they are also this many times what the hosts' jitter costs.
+# Another fault may hide what a slow rank costs. The rank is then named however little it costs, if
+# its delays are this share of the steps' time, and this many times what the hosts' jitter costs.
 _MIN_MASKED_SHARE, _MASKED_JITTER_FACTOR = 0.02, 2
-# A rank that is only sometimes late is a part of uneven work, if it costs under this share of that
-# work, and its delays are under this many times the upper quartile of that work's delays.
+# A rank that is only sometimes late counts as uneven work if it costs under this share of what that
+# work costs, and its median delay is under this many times the upper quartile of the work's delays.
 _MAX_SHARE_OF_WORK, _MAX_DELAY_RATIO = 0.5, 2
 # It must also be late in no more than this share of the steps.
 _MAX_SHARE_OF_STEPS = 0.25
-# A replay takes some milliseconds, so lesser suspects are taken to cost their whole delay.
+# A replay takes some milliseconds, so only this many of the costliest suspects are replayed. The
+# others are taken to cost their whole delay.
 _MAX_REPLAYED = 8
 # Lost time below this share is not worth a replay.
 _MIN_REPLAYED_SHARE = 0.005
@@ -47,11 +52,14 @@ class Costed:
 
 @dataclass(frozen=True)
 class Costs:
+    """Holds the faults, and the lost time that none of them explains."""
+
     faults: list[Costed]  # The costliest comes first.
     unexplained_ns: int
 
 
 def _matters(costed: Costed, compared: Comparison) -> bool:
+    """Tell whether a suspect costs enough to be reported."""
     suspect = costed.suspect
     if suspect.pattern in (Pattern.PAUSES, Pattern.UNEVEN_WORK):
         return costed.cost_ns >= MIN_IMBALANCE_SHARE * compared.total_ns
@@ -74,6 +82,7 @@ def _is_jitter(costed: Costed, compared: Comparison, replay: Replay, is_noisy: b
 
 
 def _host_jitter_ns(not_reported: list[Costed], replay: Replay) -> int:
+    """Return the cost of the unreported uneven work, unless the GPUs are its cause."""
     return sum(
         each.cost_ns
         for each in not_reported
@@ -86,8 +95,9 @@ def _split_off_noise(
     costed: list[Costed], compared: Comparison, replay: Replay, has_slow_network: bool
 ) -> tuple[list[Costed], list[Costed]]:
     """Return the suspects that are faults, and the rest."""
-    # A slow network lets the ranks leave a collective at different times. And behind a rank that
-    # stays slow, the others' compute may be hidden, so that it is only estimated.
+    # Two things add noise. A slow network makes the ranks leave a collective at different times.
+    # And while the others wait for a rank that stays slow, their compute may run during that
+    # collective, so that it can only be estimated.
     is_noisy = has_slow_network or (
         any(each.suspect.is_lasting for each in costed) and replay.compute.is_partly_hidden
     )
@@ -111,7 +121,10 @@ def _whole_cost(suspect: Suspect, compared: Comparison) -> Costed:
 
 
 def _replayed(costed: list[Costed], replay: Replay) -> list[Costed]:
-    """Correct each cost to what the suspect would add to a job that had no other fault."""
+    """Correct each cost to what the suspect would add to a job without the others in this list.
+
+    If the trace is too incomplete for a replay, keep the share of each cost that is extra compute.
+    """
     if not replay.is_whole:
         shares = [replay.real_share(each.suspect) for each in costed]
         return [
@@ -146,7 +159,10 @@ def _is_part_of(work: Costed, other: Costed) -> bool:
 
 
 def _with_uneven_work(costed: list[Costed], compared: Comparison) -> list[Costed]:
-    """Add the uneven work that these suspects leave, and merge into it those that are its tail."""
+    """Add the delays that these suspects leave unexplained, as one suspect of uneven work.
+
+    Suspects that are only the longest delays of that work are merged into it.
+    """
     work = _whole_cost(uneven_work(compared, [each.suspect for each in costed]), compared)
     others = [each for each in costed if not _is_part_of(work, each)]
     if len(others) < len(costed):

@@ -1,9 +1,12 @@
 """Works out how much sooner each kernel of an excerpt would run, if some compute were shorter.
 
 The graph has the start and the end of each kernel. A kernel starts when the compute before it is
-done and the kernel before it has ended. It ends one transfer after the last rank has arrived. So a
+done and the kernel before it has ended. It ends one transfer time after the last rank arrives. So a
 delay that slack hides costs nothing. These starts and ends are the *events*: kernel k starts at
 event 2k, and ends at event 2k + 1. A kernel's *gap* is the time since its rank's latest event.
+
+An *excerpt* has all the NCCL kernels of some consecutive steps. *Slack* is time in which a rank
+would have waited for something else anyway. A *worker* is a rank of the job.
 """
 
 from dataclasses import dataclass
@@ -34,7 +37,10 @@ class _Links(Table):
 
 
 class KernelGraph:
-    """Its methods take `cuts_ns`, which says how much shorter each kernel's compute would be."""
+    """Replays the kernels of an excerpt with less compute, and measures the time that this saves.
+
+    Its methods take `cuts_ns`, which says how much shorter the compute before each kernel would be.
+    """
 
     def __init__(self, account: Account, compute: ComputeTimes) -> None:
         self._kernels, self._messages = account.excerpt.kernels, account.excerpt.messages
@@ -61,10 +67,11 @@ class KernelGraph:
         ).sorted_by("kernel")
 
     def _slack_ns(self, cuts_ns: Array) -> tuple[Array, Array]:
-        """Return how much sooner each kernel may start, after two events.
+        """Return how much closer each kernel's start may move to each of two earlier events.
 
-        The first is the event at which its compute begins, and the second that which begins its
-        gap. A kernel that waited for the second must still follow it as closely as it did.
+        The first array is for the event at which its compute begins. The second is for the event at
+        which its gap begins, and sets no limit if that is the same event. A kernel that waited for
+        the second event keeps its distance from it, apart from its cut.
         """
         bounds, gap_ns = self._compute.bounds, self._overlap.gap_ns
         waited_ns = bounds.most_ns - self._compute.estimate_ns
@@ -75,13 +82,14 @@ class KernelGraph:
 
     @cached_property
     def _events(self) -> Array:
-        """Return all events in their order."""
+        """Return the numbers of all events, sorted by time so that causes come before effects."""
         return np.argsort(self._causal_times_ns(self._overlap.gap_event), kind="stable")
 
     def _causal_times_ns(self, cause: Array) -> Array:
         """Return the time of each event, moved later where it seems to precede its cause.
 
-        Clocks have errors, so a receive may seem to end before its send starts.
+        Clocks have errors, so a receive may seem to end before its send starts. `cause` has the
+        event that each kernel's start must follow, or -1.
         """
         kernels, links = self._kernels, self._links
         kernel, collective, must_wait = links.kernel, links.collective, links.must_wait

@@ -3,6 +3,10 @@
 An *excerpt* has all the kernels of some consecutive steps, and a *cell* is one rank's part in one
 step. A rank's *peers* made the same calls in that step, and its *excess* is how much longer it took
 than the fast ones among them. A *suspect* is a possible cause of lost time.
+
+To *replay* is to compute the job's timing again without some delays. A *gap* is the time between
+two NCCL kernels of a rank. Compute is *hidden* if it ran during a collective, so no gap shows it.
+The *judged* steps are those in which the ranks were compared. In a long job they are a sample.
 """
 
 from dataclasses import replace
@@ -37,14 +41,17 @@ class Replay:
         return groups.group_sum(self.compute.gap_excess_ns, self.excerpt.cell)
 
     def certain_share(self, suspect: Suspect) -> float:
-        """Return the share of a suspect's delay that does not rest on a guess."""
+        """Return the share of a suspect's delay that needs no assumption about hidden compute."""
         is_delayed, compute = self._in_excerpt(suspect)[0], self.compute
         least_ns = compute.by_cell(compute.certain_excess_ns)[is_delayed].sum()
         total_ns = compute.by_cell(compute.excess_ns)[is_delayed].sum()
         return float(least_ns / total_ns) if total_ns > 0 else 1
 
     def host_share(self, suspect: Suspect) -> float | None:
-        """Return the share of a suspect's delay that its host lost, if the excerpt shows any."""
+        """Return the share of a suspect's delay that the host's late calls explain.
+
+        Return None if the excerpt shows no delay of this suspect.
+        """
         is_delayed, cell = self._in_excerpt(suspect)[0], self.excerpt.cell
         if not is_delayed.any():
             return None
@@ -58,7 +65,7 @@ class Replay:
         """Return a straggler without the ranks that only seemed slow, or None if all did.
 
         A rank seems slow if it waits less than its peers in collectives that overlap compute, since
-        less of its compute is then hidden. The partners of a slow rank are like that.
+        less of its compute is then hidden. That happens to ranks that work closely with a slow one.
         """
         is_delayed, cell = self._in_excerpt(suspect)[0], self.excerpt.cell
         worker = self._kernels.worker[groups.run_starts(cell)][is_delayed]
@@ -119,7 +126,8 @@ class Replay:
     def _cuts_to_even_work_ns(self, suspect: Suspect) -> Array:
         """Return the cuts that give all ranks the same work. Those with too little get more.
 
-        A rank that waits less than its peers hides less compute, so this goes by the kernels.
+        A rank that waits less than its peers hides less compute, so its gaps overstate its work.
+        The cuts therefore come from the estimated compute before each kernel, and not from gaps.
         """
         excerpt, excess_ns = self.excerpt, self.compute.excess_ns
         if suspect.is_across_stages:
@@ -135,14 +143,17 @@ class Replay:
         return cuts_ns
 
     def real_share(self, suspect: Suspect) -> float:
-        """Return the share of a suspect's longer gaps that is not its peers' hidden compute."""
+        """Return the share of a suspect's delay, as its gaps show it, that is really more compute.
+
+        The rest is compute that its peers also did, but that was hidden on them.
+        """
         is_delayed, delay_ns = self._in_excerpt(suspect)
         total_ns = delay_ns[is_delayed].sum()
         real_ns = self.compute.by_cell(self.cuts_ns(suspect)).sum()
         return min(float(real_ns / total_ns), 1) if total_ns > 0 else 1
 
     def worst_delays_ns(self, suspect: Suspect) -> int:
-        """Add up each step's longest delay in the excerpt, as `Suspect.worst_ns` has them."""
+        """Return the sum of a suspect's longest delay in each step of the excerpt."""
         is_delayed, delay_ns = self._in_excerpt(suspect)
         step = self.excerpt.step[groups.run_starts(self.excerpt.cell)] - self.excerpt.step.min()
         return int(groups.group_max(delay_ns * is_delayed, step).clip(0).sum())

@@ -1,11 +1,13 @@
-"""Explains the ranks' excess own time with the smallest description that accounts for it.
+"""Groups the ranks' delays into as few *suspects*, or possible causes of lost time, as it can.
 
 A rank is a straggler if it is slow for a stretch of steps, or if its long delays stand out from
 those of the others. Long delays that move from rank to rank are pauses.
 
 *Own time* is the time between a rank's NCCL kernels, and its *excess* is how much longer that was
 than on the rank's fast peers. A *victim* is a rank whose own time may include waiting for others.
-The tables here have a row for each judged step, and a column for each worker (a rank of the job).
+The tables here have a row for each step that was compared (a *judged* step), and a column for each
+worker (a rank of the job). `weight` says how many of the job's steps each row stands for.
+A slow stretch's *level* is the typical excess in its steps.
 """
 
 from dataclasses import dataclass, replace
@@ -36,7 +38,7 @@ _MAX_STRAGGLERS = 32
 _MIN_LASTING_SHARE = 0.6
 # The usual rate of late steps is measured on at most this many workers.
 _MAX_WORKERS_FOR_RATE = 64
-# A straggler's odd delays are not a part of its fault if they are under this share of all.
+# A straggler's untypical delays count as jitter if they add up to at most this share of its delays.
 _MAX_ODD_SHARE = 0.1
 
 
@@ -61,7 +63,7 @@ class Suspect:
 
     @property
     def worst_ns(self) -> Array:
-        """Return each step's longest delay. That is what it costs, unless the job has slack."""
+        """Return each step's longest delay. It costs that much, unless the job waits anyway."""
         worst_ns: Array = self.delay_ns.max(axis=1).clip(0)
         return worst_ns
 
@@ -158,7 +160,7 @@ def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, A
     is_slow = stretches.mask(len(excess_ns)) & (excess_ns < 2 * stretches.level + margin_ns)
     rest_ns = excess_ns * (~is_slow & ~is_victim)
     spike_ns = rest_ns * (rest_ns > margin_ns)
-    # Delays that are frequent need to be only half as far above the noise as a single one.
+    # Frequent delays need only half the margin for noise that a single delay needs.
     small_ns = rest_ns * (2 * rest_ns > margin_ns + compared.least_ns)
     is_often = _are_often_late(small_ns, compared.weight)
     is_outlier = is_often | _are_often_late(spike_ns, compared.weight)
@@ -210,7 +212,7 @@ def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list
         workers = _late_together(compared, profile_ns, leader, is_unassigned, host)
         is_unassigned[workers] = False
         is_late = (profile_ns[:, workers] > 0) | (profile_ns[:, [leader]] > 0)
-        # One rank's own pause is not a part of what they share.
+        # A spike of twice the leader's delay or more is that rank's own, and not the group's.
         is_late &= (spike_ns[:, workers] < 2 * profile_ns[:, [leader]]) | (
             profile_ns[:, workers] > 0
         )
@@ -220,7 +222,7 @@ def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list
         is_lasting = 2 * lasting_ns[:, leader].sum() > total_ns[leader]
         cause = cause_of(host_ns / max(delay_ns.sum(), 1))
         suspects.append(Suspect(Pattern.STRAGGLER, workers, delay_ns, is_lasting, cause))
-    # Delays that move and are not the host's come from uneven work.
+    # The remaining spikes are pauses only if late calls explain a part. The others are uneven work.
     spike_ns *= compared.host_excess_ns > _GPU_SHARE * spike_ns / 2
     if len(workers := np.flatnonzero(spike_ns.any(axis=0))):
         suspects.append(Suspect(Pattern.PAUSES, workers, spike_ns[:, workers], after=(*suspects,)))

@@ -1,4 +1,8 @@
-"""Compares steps with earlier steps, to find when the whole job became slower."""
+"""Compares steps with earlier steps, to find when the whole job became slower.
+
+A *stretch* is a run of consecutive steps. A step's *size* is the number of bytes that its median
+rank moved. A rank's *excess* is how much longer it took between NCCL kernels than its fast peers.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +19,7 @@ from nccl_prof.diagnosis.slowdown.stretches import (
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 
-# A healthy job's step time drifts by 1 to 2%, as its GPUs warm up.
+# A healthy job's step time drifts by 1 to 2% as its GPUs warm up, so a change must be larger.
 _MIN_CHANGE = 0.04
 # A change needs at least this many usual steps before it.
 _MIN_STEPS_BEFORE = 3
@@ -24,8 +28,8 @@ _BASELINE_DIVISOR = 10
 # Either compute or transfer must explain this share of the change. Pipeline bubbles and waiting
 # that grow with them explain the rest.
 _MIN_EXPLAINED_SHARE = 0.2
-# A job that moves on to larger batches is not at fault. It is taken to have done so if its data
-# grew, in proportion, by more than this share of the growth of its steps' time.
+# A job that moves on to larger batches is not at fault. It is taken to have done so if the relative
+# growth of its steps' size is more than this share of the relative growth of their time.
 _DATA_GROWTH_SHARE = 0.25
 # The median's standard error is a quarter more than the mean's.
 _MEDIAN_ERROR_FACTOR = 1.25
@@ -37,7 +41,7 @@ class Change:
 
     rows: Array  # Its steps, as rows of the comparison's tables.
     before_ns: int  # The median time of the steps outside the stretch.
-    after_ns: int
+    after_ns: int  # The median time of the steps inside it.
     compute_change_ns: int
     transfer_change_ns: int
     cost_ns: int
@@ -49,6 +53,8 @@ class Change:
 
 @dataclass(frozen=True)
 class JobHistory:
+    """Holds the lasting change in the steps' time, if there is one."""
+
     change: Change | None
     unexplained_ns: int  # This is lost in single steps that were long on all ranks.
 
@@ -59,9 +65,10 @@ def _median_change(values: Array, is_inside: Array) -> float:
 
 
 def _at_usual_size(times_ns: Array, n_bytes: Array) -> Array:
-    """Take off what each step's size explains, in a job whose sizes vary from step to step.
+    """Return the times that the steps would take at the median size, if most steps differ in size.
 
-    The time for a byte comes from neighbouring steps, which a lasting change does not affect.
+    The time per byte comes from the differences between neighbouring steps, because a lasting
+    change affects hardly any of those.
     """
     more_bytes = np.diff(n_bytes)
     if 2 * np.count_nonzero(more_bytes) <= len(more_bytes):
@@ -74,6 +81,11 @@ def _at_usual_size(times_ns: Array, n_bytes: Array) -> Array:
 def _find_change(
     compared: Comparison, rows: Array, time_ns: Array, noise_ns: float
 ) -> Change | None:
+    """Return the stretch of steps that took clearly longer than the others, or None.
+
+    `time_ns` has a time for each of `rows`, and `noise_ns` is its standard deviation. The change
+    must come from longer compute or transfers, and not from more data.
+    """
     base_ns = np.median(time_ns[: max(_MIN_STEPS_BEFORE, len(rows) // _BASELINE_DIVISOR)])
     least_ns = max(_MIN_CHANGE * base_ns, compared.least_ns.min())
     stretch = find_stretches(
@@ -102,7 +114,7 @@ def _find_change(
     transfer_change_ns = _median_change(transfer_ns, is_inside)
     explained_ns = max(compute_change_ns, transfer_change_ns)
     proportional_bytes = np.median(n_bytes) * change_ns / before_ns
-    # Sizes that vary in every step have been allowed for, and their noise is no growth.
+    # The times are already corrected for sizes that vary in every step, so that is not growth.
     growth = _median_change(n_bytes, is_inside) - noise_of(np.diff(n_bytes))
     has_grown = growth > _DATA_GROWTH_SHARE * proportional_bytes
     is_longer = _median_change(duration_ns, is_inside) > least_ns
@@ -120,7 +132,7 @@ def _find_change(
 
 
 def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
-    """Look at the steps' times, less what the ranks' own faults added to them."""
+    """Find a slowdown of the whole job, after subtracting what `faults` added to each step."""
     time_ns = compared.times.duration_ns.astype(float)
     if faults:
         time_ns -= np.max([each.exposed_share * each.suspect.worst_ns for each in faults], axis=0)

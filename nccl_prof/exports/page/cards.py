@@ -1,4 +1,4 @@
-"""Prepares each finding for the page: its figures, and the links to its evidence."""
+"""Prepares each finding for the HTML page: its figures, and the links to its evidence."""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -9,7 +9,7 @@ from nccl_prof.diagnosis.findings import Finding, cost_of
 from nccl_prof.exports.page.step_charts import REFERENCE_OF_KIND, is_from_summaries
 
 _MAX_LISTED = 12
-# A longer list of ranks does not fit on a chart.
+# A label lists at most this many ranks or ranges of ranks. A longer list does not fit on a chart.
 _MAX_PARTS_IN_LABEL = 2
 
 
@@ -21,6 +21,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Card:
+    """Holds what the page shows of one finding."""
+
     finding: Finding
     label: str  # A few words that stand for it on a chart.
     cost: str
@@ -90,7 +92,11 @@ def _evidence_links(finding: Finding, place: int, sections: set[str]) -> list[Li
 
 
 def card_of(finding: Finding, place: int, sections: set[str], example: int | None) -> Card:
-    """Describe a finding. `sections` are those that the page has, and `example` is an excerpt."""
+    """Make the card for a finding. `place` is its index among the page's findings.
+
+    `sections` has the names of the page's optional sections. `example` is the index of the timeline
+    excerpt that shows the finding, if there is one.
+    """
     links = _evidence_links(finding, place, sections)
     if example is not None:
         links.append(_link("Show an example on the timeline", "timeline", excerpt=example))

@@ -1,4 +1,4 @@
-"""Gathers what the page shows of a hung job: the end of its timeline, and its stacks."""
+"""Gathers what the HTML page shows of a hung job: the end of its timeline, and its stacks."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _MIN_VIEW_NS = 1000
 _MAX_STACKS = 16
 _MAX_FRAMES = 60
 
+# This finds when the hang began: the latest start of an unfinished operation. If none has started,
+# it takes the earliest call of one, and failing that the last end or call of any operation.
 _ONSET = """
 SELECT coalesce(max(start_ns), min(call_ns), (SELECT max(coalesce(end_ns, call_ns)) FROM ops), 0)
 FROM ops ANTI JOIN raw_abandoned_members USING (worker, comm)

@@ -3,6 +3,8 @@
 A kernel runs in stages, and the tasks of one stage run at once. Each collective is a stage of its
 own. Sends and receives come after the collectives, in rounds: in round n, a rank sends to the rank
 n places ahead and receives from the rank n places behind. One stage holds many rounds.
+
+A *task* is one rank's collective, send or receive. A *member* is one rank of one communicator.
 """
 
 import numpy as np

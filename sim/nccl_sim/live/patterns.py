@@ -1,8 +1,8 @@
 """Generates each rank's input, and checks each output against what NumPy says it must be.
 
-An input repeats a seeded random period, so any rank can work out another's, and a check takes one
-pass. Each operation reads the input from its own shift, so a stale result from an earlier operation
-cannot pass the check.
+An input repeats one sequence of seeded random values, its *period*. So any rank can work out
+another's input, and a check takes one pass. Each operation starts to read the input at its own
+offset, its *shift*, so a stale result from an earlier operation cannot pass the check.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from nccl_sim.model.cost import Array
 _PERIOD_ELEMENTS = 8191
 _N_SHIFTS = 509
 _SHIFTS_PER_STEP = 97
-# Data is compared in blocks that fit in the CPU's cache, and are large beside Python's overhead.
+# Data is compared in blocks that fit in the CPU's cache, yet make Python's overhead small.
 _BLOCK_BYTES = 256 << 10
 _MAX_CACHED_BLOCKS = 64
 
@@ -81,7 +81,8 @@ class Patterns:
             return random.integers(0, 2**64, _PERIOD_ELEMENTS, np.uint64)
         max_value = max(max_sum // self._n_ranks, 1)
         values = random.integers(0, max_value + 1, _PERIOD_ELEMENTS, np.uint64)
-        # Where even a 1 from every rank would be too much, the ranks take turns.
+        # If even a 1 from every rank would make the sum inexact, only `max_sum` of the ranks
+        # contribute to each element, and the others give 0.
         has_turn = (np.arange(_PERIOD_ELEMENTS) + world_rank) % self._n_ranks < max_sum
         period: Array = values * has_turn
         return period
