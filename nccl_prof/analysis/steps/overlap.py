@@ -29,7 +29,7 @@ _MAX_GAP_SPREAD = 0.028
 # rank. On a real GPU, a kernel that waits for another stream starts 10 to 35 µs after it.
 _VANISHED_NS, _VANISHED_SHARE = 50_000, 0.05
 # A slot holds compute only if some rank's gap is over this share of its time from start to start.
-_MIN_GAP_SHARE = 0.05
+_MIN_GAP_SHARE = 0.02
 # Compute also overlaps if the gap vanishes in this share of a slot's kernels.
 _MIN_VANISHED_SHARE = 0.05
 # Neither test is made for a slot with fewer kernels than this.
@@ -128,7 +128,10 @@ class Overlap:
         if not excerpt.is_concurrent.any():
             return excerpt.is_concurrent
         # A receive may be posted early, on a stream of its own, so it shows nothing of the others.
-        start_ns = np.where(kernels.has(Flag.UNTIMED | Flag.PAIR), groups.HIGHEST, kernels.start_ns)
+        is_ignored = kernels.has(Flag.UNTIMED | Flag.PAIR)
+        # Nor does an earlier call, whose row comes late because it was read in a later window.
+        is_ignored |= kernels.call_ns < groups.running_max(kernels.call_ns, kernels.worker)
+        start_ns = np.where(is_ignored, groups.HIGHEST, kernels.start_ns)
         # Read backwards, a running maximum of the negated starts gives the first later start.
         later_ns = np.roll(-groups.running_max(-start_ns[::-1], kernels.worker[::-1])[::-1], -1)
         is_overtaken = (later_ns < excerpt.earliest_end_ns) & ~kernels.has(Flag.UNTIMED)
@@ -213,7 +216,7 @@ class Overlap:
         is_uneven = groups.group_any(is_longest & (spread_ns > _MAX_GAP_SPREAD * usual_ns), cell)
         is_steady = self._spread_ns(self._period_ns) < _MAX_SPREAD_RATIO * spread_ns
         # A pipeline's sends and receives wait too unevenly for that test.
-        is_steady &= ~is_uneven[cell] & ~kernels.has(Flag.PAIR)[self.previous]
+        is_steady &= ~kernels.has(Flag.PAIR)[self.previous]
         n_samples = np.bincount(slot)
         n_vanished = np.bincount(slot, gap_ns < self._min_visible_gap_ns)
         vanishes = (n_vanished >= _MIN_VANISHED_SHARE * n_samples)[slot]
@@ -224,6 +227,10 @@ class Overlap:
         can_tell &= ~self.is_on_side_stream
         # Calls of one kind go to one stream, so what holds for most of them holds for all.
         kind_before = groups.factorize(kernels.kind[self.previous])
+        # If a gap that is not the host's vanishes after a kind, uneven work cannot be the reason.
+        has_gpu_gap = self._largest_mean_ns(self.gap_ns - excerpt.gaps.uncalled_ns) >= MIN_GAP_NS
+        is_sure = groups.group_any(can_tell & vanishes & has_gpu_gap, kind_before)[kind_before]
+        is_steady &= is_sure | ~is_uneven[cell]
         n_signs = np.bincount(kind_before, can_tell & (is_steady | vanishes))
         is_usual = 2 * n_signs > np.bincount(kind_before, can_tell)
         is_overlapped: Array = can_tell & (vanishes | is_usual[kind_before])
@@ -232,7 +239,8 @@ class Overlap:
     @cached_property
     def runs_beside_compute(self) -> Array:
         """Mark the kernels that are on a side stream, or that the next compute overlaps."""
-        is_beside: Array = self.is_on_side_stream | np.roll(self.follows_overlap, -1)
+        is_beside: Array = self.is_on_side_stream.copy()
+        is_beside[self.previous[self.follows_overlap]] = True
         return is_beside
 
     @cached_property

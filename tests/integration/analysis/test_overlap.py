@@ -58,6 +58,17 @@ def test_a_healthy_job_is_cleared(tmp_path, layout):
     assert diagnose(tmp_path, transformer(**LAYOUTS[layout]))[1].all_clear
 
 
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [("tp and fsdp", {"tp": False, "fsdp": True}), ("hybrid sharding", {"fsdp": True, "dp": True})],
+)
+@pytest.mark.quick(1)
+def test_the_report_says_which_families_overlap_compute(tmp_path, layout, expected):
+    nccl_prof.simulate(transformer(**LAYOUTS[layout]), tmp_path)
+    families = nccl_prof.open(tmp_path).report().steps.families
+    assert {f.family: f.overlaps_compute for f in families if f.family != "world"} == expected
+
+
 def test_the_chunks_of_an_interleaved_pipeline_are_one_step(tmp_path):
     job = transformer(layers=32, tp=2, pp=4, dp=2, batch=16, chunks=2)
     nccl_prof.simulate(job, tmp_path, steps=6)
