@@ -12,6 +12,9 @@ _COUNTERS = {
     f"{reason}_{unit}": (reason, index) for reason in _COUNTED for index, unit in enumerate(_UNITS)
 }
 
+# These losses leave holes at unknown places among the calls that were read.
+DROPS = ("buffer_full", "write_failed", "damaged")
+
 # For each reason, the number of operations, of channels and of other records.
 Losses = dict[str, list[int]]
 

@@ -25,6 +25,7 @@ from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_straggl
 from nccl_prof.diagnosis.slowdown.whole_job import job_history
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
+from nccl_prof.reader.losses import DROPS
 
 # With a smaller share of timed operations than this, the ranks are not compared at all.
 _MIN_TIMED_SHARE = 0.1
@@ -105,9 +106,14 @@ def explain_lost_time(
         compared, _may_be_victims(account, compared, facts), facts.index.host_number
     )
     suspects = _confirmed(suspects, case.replay)
-    if account.index.is_sampled and not has_steps:
-        # A gap between sampled calls holds other calls, so a single long one may be only waiting.
-        suspects = [each for each in suspects if len(each.late_rows) >= MIN_EVENTS]
+    # A gap between recorded calls may hold other calls, so a few long ones may be only waiting.
+    lacks_calls = np.full(account.index.n_workers, account.index.is_sampled and not has_steps)
+    lacks_calls[[loss.worker for loss in facts.metadata.losses if loss.reason in DROPS]] = True
+    suspects = [
+        each
+        for each in suspects
+        if len(each.late_rows) >= MIN_EVENTS or not lacks_calls[each.workers].all()
+    ]
     suspects += find_slow_stages(account, compared) if has_steps else []
     costs = weigh(suspects, compared, case.replay, has_slow_network)
     findings, unexplained_ns = [], costs.unexplained_ns

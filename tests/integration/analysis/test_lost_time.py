@@ -61,6 +61,14 @@ def test_a_host_that_is_slow_in_every_other_step_is_one_finding(tmp_path):
     assert "late in 14 of" in finding.summary
 
 
+@pytest.mark.slow
+def test_a_rank_is_not_taken_to_stall_where_its_records_are_missing(tmp_path):
+    job = Workload(base="moe", nodes=128, steps=24, seed=2228717274, jitter=2, run_ahead=0)
+    faults = ["data_quality,cause=lost_records,rank=129,from_step=8"]
+    nccl_prof.simulate(job, tmp_path, faults=faults, abi=5)
+    assert only_finding(nccl_prof.open(tmp_path)).kind == "data_quality"
+
+
 def test_a_finding_names_the_gpu_that_the_plugin_saw():
     trace = nccl_prof.open(FIELD / "threads-overlap-throttle")
     (uuid,) = column(trace, "SELECT DISTINCT gpu_uuid FROM workers")
