@@ -118,7 +118,7 @@ ClockPiece ClockFit::piece_at(int64_t gpu_ns) const {
   const auto right = std::upper_bound(knots.begin(), knots.end(), static_cast<double>(gpu_ns),
                                       [](double at, const Point& knot) { return at < knot.x; });
   if (right == knots.begin()) {
-    return {-INFINITY, right->x, *right, drift.value_or(0), kDriftSlack, host_zero};
+    return {-HUGE_VAL, right->x, *right, drift.value_or(0), kDriftSlack, host_zero};
   }
   const Point& left = *std::prev(right);
   if (right == knots.end()) {
