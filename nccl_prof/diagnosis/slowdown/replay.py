@@ -112,10 +112,10 @@ class Replay:
 
     def cuts_ns(self, suspect: Suspect) -> Array:
         """Return how much shorter the compute before each kernel would be without a suspect."""
-        is_delayed, delay_ns = self._in_excerpt(suspect)
-        cell = self.excerpt.cell
         if suspect.pattern == Pattern.UNEVEN_WORK:
             return self._cuts_to_even_work_ns(suspect)
+        is_delayed, delay_ns = self._in_excerpt(suspect)
+        cell = self.excerpt.cell
         if suspect.pattern != Pattern.SLOW_STAGE:
             cuts_ns: Array = self.compute.excess_ns * is_delayed[cell]
             return cuts_ns

@@ -79,12 +79,12 @@ def _at_usual_size(times_ns: Array, n_bytes: Array) -> Array:
 
 
 def _find_change(
-    compared: Comparison, rows: Array, time_ns: Array, noise_ns: float
+    compared: Comparison, rows: Array, time_ns: Array, n_bytes: Array, noise_ns: float
 ) -> Change | None:
     """Return the stretch of steps that took clearly longer than the others, or None.
 
-    `time_ns` has a time for each of `rows`, and `noise_ns` is its standard deviation. The change
-    must come from longer compute or transfers, and not from more data.
+    `time_ns` and `n_bytes` have a value for each of `rows`, and `noise_ns` is the times' standard
+    deviation. The change must come from longer compute or transfers, and not from more data.
     """
     base_ns = np.median(time_ns[: max(_MIN_STEPS_BEFORE, len(rows) // _BASELINE_DIVISOR)])
     least_ns = max(_MIN_CHANGE * base_ns, compared.least_ns.min())
@@ -101,7 +101,6 @@ def _find_change(
     if change_ns <= max(least_ns, significance_needed(len(rows)) * error_ns):
         return None
     cells = compared.cells
-    n_bytes = cells.median(cells.bytes)[rows]
     compute_ns, transfer_ns, duration_ns = (
         _at_usual_size(values[rows], n_bytes)
         for values in (
@@ -141,10 +140,11 @@ def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
     rows = np.flatnonzero(content == np.bincount(content).argmax())
     if len(rows) <= _MIN_STEPS_BEFORE:
         return JobHistory(None, 0)
-    time_ns = _at_usual_size(time_ns[rows], compared.cells.median(compared.cells.bytes)[rows])
+    n_bytes = compared.cells.median(compared.cells.bytes)[rows]
+    time_ns = _at_usual_size(time_ns[rows], n_bytes)
     # Differences between neighbours ignore a lasting change, and have twice the variance.
     noise_ns = float(noise_of(np.diff(time_ns))) / np.sqrt(2)
-    change = _find_change(compared, rows, time_ns, noise_ns)
+    change = _find_change(compared, rows, time_ns, n_bytes, noise_ns)
     is_usual = ~np.isin(rows, [] if change is None else change.rows)
     extra_ns = (time_ns - np.median(time_ns[is_usual])) * is_usual
     # Single ranks' excess has been counted already.
