@@ -327,7 +327,7 @@ def test_1f1b_warms_up_alternates_and_cools_down(pipeline, stage):
 
 
 def test_1f1b_has_the_textbook_bubble(pipeline):
-    """With p stages and m micro-batches, a step takes m + p - 1 forward and backward passes."""
+    """A step of p stages and m micro-batches takes m + p - 1 forward and backward passes."""
     ((first_ns, last_ns),) = rows(
         pipeline,
         """SELECT min(start_ns), max(start_ns) FILTER (bytes = 256 << 20) FROM ops

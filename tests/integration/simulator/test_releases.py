@@ -32,7 +32,7 @@ def hangs(sequence, nccl):
 
 
 def reported_starts(calls):
-    """For each collective of rank 0, say which start each of its channels reports.
+    """Return the start that each channel reports, for each collective of rank 0.
 
     The starts are numbered in the order of time, so that a real job and a simulated one compare.
     """
