@@ -1,7 +1,7 @@
 // Calls a plugin as NCCL does, at one version of the profiler ABI.
 //
-// The stand-ins for NCCL use this. They describe an event without regard to versions, and Caller<V> converts it to
-// the layout and the function signature of version V.
+// Stand-ins use this: they are the programs that call a plugin in place of NCCL, such as the simulator. They describe
+// an event without regard to versions, and Caller<V> converts it to the layout and the function signature of version V.
 #pragma once
 
 #include <cstdint>
@@ -18,15 +18,16 @@ namespace ncclprof::abi {
 // A change of an event's state, in any version. The state decides which of the other fields are used.
 struct StateChange {
   int state = 0;
-  bool has_arguments = false;
-  uint64_t value = 0;  // A size, a timer, a count or a pointer.
-  int steps = 0;
-  uint64_t cpu_ns = 0;
+  bool has_arguments = false;  // If it is false, the plugin gets a null pointer for the arguments, before v8.
+  uint64_t value = 0;          // A size, a timer, a count or a pointer.
+  int steps = 0;               // A ProxyOp's count of steps so far, up to v3.
+  uint64_t cpu_ns = 0;         // NCCL's own time stamp, from v8 on.
 };
 
 template <int V>
 class Caller {
  public:
+  // `symbol` is the address of the plugin's ncclProfiler_vV.
   explicit Caller(const void* symbol) : profiler_(static_cast<const Profiler<V>*>(symbol)) {}
 
   int init(const Membership& comm, void** context, int* mask, Logger logger, [[maybe_unused]] Config* config) const {
@@ -70,7 +71,8 @@ class Caller {
   [[gnu::always_inline]] void state(void* handle, const StateChange& change) const {
     StateArguments<V> arguments;
     std::memset(&arguments, 0, sizeof arguments);
-    // Every member of the union starts here, and the machine is little-endian.
+    // Every member of the union starts at this address, and the machine is little-endian. This one store therefore sets
+    // whichever member the plugin reads.
     arguments.as.progress.bytes = change.value;
     arguments.as.progress.steps = change.steps;
     if constexpr (V >= 8) {

@@ -7,6 +7,8 @@
 
 namespace ncclprof::abi {
 
+// The settings for sampling metrics. Each comment names the environment variable that sets the field. The GPU writes
+// samples to a hardware buffer, and a "decode" fetches them from there and computes their metrics.
 struct SamplerSettings {
   uint64_t buffer_bytes = 64'000'000;  // NCCL_PROF_GPU_BUFFER
   uint64_t interval_us = 500;          // NCCL_PROF_GPU_INTERVAL_US
@@ -25,14 +27,15 @@ struct MetricBatch {
   const int64_t* times_ns;
   // `n_metrics` values for each sample.
   const double* values;
-  uint64_t n_overflows;
-  const char* failure;  // Null, or the reason why sampling has stopped on this device.
+  uint64_t n_overflows;  // How many times samples were lost because a buffer was full.
+  const char* failure;   // Null, or the reason why sampling has stopped on this device.
 };
 
+// The number of samples that found a warp at one address, with one reason for being stalled.
 struct PcRow {
-  uint64_t module;
+  uint64_t module;  // Identifies the compiled GPU code that holds the function.
   const char* function;
-  uint64_t address;
+  uint64_t address;  // The offset from the function's start.
   const char* reason;
   uint64_t n_samples;
 };
@@ -55,13 +58,14 @@ struct JobSinks {
 struct JobSettings {
   const char* metrics;   // Empty text turns metrics off.
   uint64_t pc_interval;  // 0 turns PC sampling off, and 1 chooses the device's default interval.
-  const char* run_id;
+  const char* run_id;    // Of the processes that have the same run id and GPU, only one samples that GPU.
   SamplerSettings sampler;
   JobSinks sinks;
 };
 
 // The library exports this as ncclProfCountersJob_v1. Its functions never fail: they pass problems to `warn`.
 struct CountersJob {
+  // Starts sampling a device, unless this process or another of the same run already does.
   void (*watch)(const JobSettings*, int device);
   // Stops sampling, and delivers the remaining samples. A later `watch` starts again.
   void (*stop)();

@@ -229,6 +229,7 @@ struct ProxyProgress {
   int steps;  // Up to v3 only.
 };
 
+// The argument of a change of state. The state decides which member is used.
 union StateValue {
   ProxyProgress progress;
   int appended;
@@ -281,7 +282,8 @@ using InitV5 = int (*)(void** context, uint64_t id, int* mask, const char* name,
 using InitV8 = int (*)(void** context, uint64_t id, int* mask, const char* name, int nodes, int ranks, int rank, Logger,
                        Config*);
 
-// The table of functions that a plugin exports as ncclProfiler_vV.
+// The table of functions that a plugin exports as ncclProfiler_vV. NCCL calls `start`, `stop` and `state` startEvent,
+// stopEvent and recordEventState.
 template <int V>
 struct Profiler {
   const char* name;

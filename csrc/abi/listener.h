@@ -1,7 +1,7 @@
 // Turns a class with one set of functions into a plugin for any version of the ABI.
 //
-// It converts every argument of every call, which is simple but too slow for the real plugin. The tape recorder,
-// Python plugins and tests use it.
+// It converts every argument of every call, which is simple but too slow for the real plugin. Python plugins and tests
+// use it, and so does csrc/tape/, which logs NCCL's calls to a file.
 #pragma once
 
 #include "abi/caller.h"
@@ -17,6 +17,7 @@ namespace ncclprof::abi {
 //   void state(int version, void* handle, const StateChange&);
 //   void stop(int version, void* handle, uint64_t cpu_ns);
 //   void finalize(int version, void* context);
+// It also has `kName`, which is the plugin's name.
 template <class Listener, int V>
 class Listening {
   static int init(const InitArguments& arguments) {
@@ -24,6 +25,7 @@ class Listening {
     return kSuccess;
   }
 
+  // Tries each type of event in turn, because `read` needs the type at compile time.
   template <uint32_t T = kGroup>
   static void* start_any(void* context, const Descriptor<V>& descriptor) {
     if constexpr ((types_of(V) & T) == 0) {

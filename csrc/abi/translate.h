@@ -48,6 +48,7 @@ struct Write {
   }
 };
 
+// Copies the fields that describe the application's call. `wire` is NCCL's struct from layouts.h.
 template <int V, Type T, class Wire, class AnyEvent, class Copy>
 [[gnu::always_inline]] inline void copy_call_fields(Wire& wire, AnyEvent& event, Copy copy) {
   copy(wire.func, event.func, kFuncs);
@@ -67,6 +68,7 @@ template <int V, Type T, class Wire, class AnyEvent, class Copy>
   }
 }
 
+// Copies the fields of a Coll or P2p event, which NCCL raises for each task that it enqueues.
 template <int V, Type T, class Wire, class AnyEvent, class Copy>
 [[gnu::always_inline]] inline void copy_task_fields(Wire& wire, AnyEvent& event, Copy copy) {
   copy_call_fields<V, T>(wire, event, copy);
@@ -151,6 +153,7 @@ template <Type T, int V>
 [[gnu::always_inline]] inline Event read(const Descriptor<V>& descriptor) {
   Event event;
   detail::copy_fields<V, T>(descriptor, event, detail::Read{});
+  // Before v5, a task has no field for its Group event, because that event is its parent.
   if constexpr (V < 5) {
     event.group = event.parent;
   }

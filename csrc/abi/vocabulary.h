@@ -15,6 +15,7 @@
 
 namespace ncclprof::abi {
 
+// The newest version of the ABI that is supported.
 constexpr int kNewest = 8;
 constexpr int kSuccess = 0;
 
@@ -68,6 +69,7 @@ enum State : uint8_t {
   kKernelPhaseStop = 31,
 };
 
+// The ids by which a NetPlugin event says which of NCCL's networks raised it.
 constexpr int64_t kNetInfiniBand = 0x10001;
 constexpr int64_t kNetSocket = 0x20001;
 
@@ -79,28 +81,35 @@ constexpr uint32_t types_of(int version) {
   static_assert(kLast.back() != 0, "the newest version needs an entry");
   return (2 * kLast[version - 1]) - 1;
 }
+// Each of these predicates says whether a version of the ABI, or the NCCL that has it, behaves in a certain way.
 constexpr bool passes_names_as_text(int version) { return version >= 2; }
 constexpr bool has_gpu_timer(int version) { return version >= 4; }
+// Says whether init names the communicator and the rank. Before v4, each Coll and P2p event names them instead.
 constexpr bool init_has_identity(int version) { return version >= 4; }
+// Says whether a ProxyStep's states carry its size. Before v4, the ProxyOp's states carry a running total instead.
 constexpr bool steps_have_sizes(int version) { return version >= 4; }
-// In these versions the proxy thread polls the channels, using a pool in /dev/shm. Later, a separate thread does.
+// Says whether the proxy thread polls the GPU for the start and the end of each channel's work. It then needs a pool in
+// /dev/shm. In later versions, a separate thread polls.
 constexpr bool proxy_polls_channels(int version) { return version >= 3 && version <= 6; }
 // NCCL 2.26 and 2.27 merge the polls of the sends, or the receives, that share a batch on a channel.
 constexpr bool merges_polls(int version) { return version == 3 || version == 4; }
 // Unless NCCL_ALLGATHERV_ENABLE is 0, NCCL 2.29 and 2.30 give Broadcast a path with no profiling.
 constexpr bool can_fuse_broadcasts(int version) { return version == 6; }
+// API events are GroupApi, CollApi, P2pApi and KernelLaunch. The first three mark the application's own calls.
 constexpr bool has_api_events(int version) { return version >= 5; }
 constexpr bool api_has_rank(int version) { return version >= 7; }
 constexpr bool api_states_have_arguments(int version) { return version >= 7; }
 constexpr bool has_user_tags(int version) { return version >= 7; }
 // Says whether a send or a receive whose peer is the rank itself gets channel events.
 constexpr bool self_has_channels(int version) { return version >= 7; }
+// Says whether NCCL can put its own reading of the host's clock in each call to the plugin.
 constexpr bool has_stamps(int version) { return version >= 8; }
 
 // Returns whether NCCL raises an event of this type. It does if the mask has the type or any of its descendants.
 constexpr bool is_raised(int version, Type type, uint32_t mask) {
   constexpr uint32_t kBelowTask = kProxyOp | kProxyStep | kNetPlugin | kKernelCh | kKernelPhase;
   constexpr uint32_t kBelowGroup = kColl | kP2p | kBelowTask;
+  // The descendants of each type, in the order of the types' bits. The types that are not listed have none here.
   constexpr std::array<uint32_t, kTypeNames.size()> kBelow = {
       /*Group*/ kBelowGroup,
       /*Coll*/ kBelowTask,
@@ -114,6 +123,7 @@ constexpr bool is_raised(int version, Type type, uint32_t mask) {
       /*CollApi*/ kColl | kBelowTask,
       /*P2pApi*/ kP2p | kBelowTask};
   constexpr uint32_t kCopyEngine = kCeColl | kCeSync | kCeBatch;
+  // Asking for any copy-engine event also raises the CollApi event, and so its GroupApi event.
   mask |= (mask & types_of(version) & kCopyEngine) != 0 ? kCollApi : 0U;
   return (types_of(version) & type) != 0 &&
          (mask & types_of(version) & (type | kBelow[static_cast<size_t>(__builtin_ctz(type))])) != 0;
@@ -134,6 +144,7 @@ constexpr std::array<const char*, 12> kDtypes = {"ncclInt8",    "ncclUint8",    
                                                  "ncclInt64",   "ncclUint64",   "ncclFloat16",    "ncclFloat32",
                                                  "ncclFloat64", "ncclBfloat16", "ncclFloat8e4m3", "ncclFloat8e5m2"};
 constexpr std::array<uint8_t, kDtypes.size()> kDtypeBytes = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+// The number of warps that a stand-in for NCCL reports for each protocol.
 constexpr std::array<uint8_t, kProtos.size()> kWarpsByProto = {16, 20, 17};
 
 // Indexes into kFuncs and kDtypes.
@@ -144,7 +155,7 @@ constexpr uint8_t kRecv = 7;
 constexpr uint8_t kInt8 = 0;
 constexpr uint8_t kUint8 = 1;
 constexpr bool is_p2p(uint8_t func) { return func >= kSend; }
-// This is NCCL's name for uint8, from v2 on.
+// From v2 on, NCCL passes this text for uint8, and not "ncclUint8".
 constexpr const char* kUnnamedDtype = "Unknown";
 
 // One rank's membership of one communicator, as init describes it. Before v4, init gives none of this.
