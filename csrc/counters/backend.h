@@ -2,6 +2,8 @@
 //
 // A back end can sample metrics, such as memory bandwidth, and program counters (PCs). Any call may throw Failure.
 // Any thread may call the back end, but only one thread at a time may use a stream.
+//
+// A "pass" is one configuration of the GPU's counters. Metrics that need several passes cannot be sampled together.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +34,7 @@ struct Samples {
   std::vector<int64_t> times_ns;  // Each sample's start and end, in Unix time.
   std::vector<double> values;     // Each sample's metrics, in the order in which they were chosen.
   bool overflowed = false;        // True if samples were lost because a buffer was full.
-  bool has_more = false;
+  bool has_more = false;          // True if another `decode` may return more samples at once.
 };
 
 // Samples a device's metrics. It has exclusive use of the device's counters while it lives.
@@ -60,7 +62,7 @@ struct PcOption {
 // The samples at one address with one stall reason. The function and the reason are empty for code that the vendor
 // does not describe.
 struct PcCount {
-  uint64_t module;
+  uint64_t module;  // Identifies the compiled GPU code that holds the function.
   std::string function;
   uint64_t address;  // The offset from the function's start.
   std::string reason;
@@ -80,7 +82,8 @@ class PcStream {
   virtual PcCounts read(bool all) = 0;
 };
 
-// Destroying it cancels the action that it stands for, or waits for that action to end.
+// An action that `Backend::on_first_use` has registered. Destroying the Watch cancels the action, or waits for it to
+// end if it is running.
 class Watch {
  public:
   virtual ~Watch() = default;

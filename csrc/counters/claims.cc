@@ -43,7 +43,8 @@ Claim::~Claim() {
   claimed().erase(device_);
 }
 
-// Nobody listens or connects. If such sockets are not available, every process acts as if it had won.
+// Only one process can bind a name, so the bind alone is the lock, and nobody listens or connects. The zero byte at the
+// start of `sun_path` makes the name abstract. If such sockets are not available, every process acts as if it had won.
 HostClaim::HostClaim(const std::string& name) : socket_(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   sockaddr_un address{};
   address.sun_family = AF_UNIX;

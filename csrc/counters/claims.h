@@ -9,6 +9,7 @@ namespace ncclprof::counters {
 // constructor throws Failure if the claim is refused.
 class Claim {
  public:
+  // Pass this in place of a device to claim the sampling of program counters (PCs).
   static constexpr int kPcSampling = -1;
 
   explicit Claim(int device);

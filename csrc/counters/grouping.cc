@@ -24,6 +24,7 @@ size_t edit_distance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
+// Throws a Failure that suggests the nearest names. Those that only add a suffix to `name` come first.
 [[noreturn]] void throw_unknown_metric(Backend& gpus, int device, const std::string& name) {
   std::vector<std::pair<size_t, std::string>> near;
   for (const Metric& metric : gpus.metrics(device)) {

@@ -1,4 +1,5 @@
-// Splits a list of metrics into groups that can each be collected in one pass.
+// Splits a list of metrics into groups that can each be collected in one pass, which means that the GPU can count all
+// of a group's metrics at the same time.
 #pragma once
 
 #include <string>
@@ -12,6 +13,7 @@ namespace ncclprof::counters {
 // that the device has. Throws Failure for a metric that is unknown, or that needs several passes by itself.
 std::vector<Names> groups_for(Backend& gpus, int device, const std::string& list);
 std::string joined(const Names& names, const char* separator = ",");
+// Throws Failure unless this process sees a GPU with this number.
 void check_device(Backend& gpus, int device);
 
 }  // namespace ncclprof::counters

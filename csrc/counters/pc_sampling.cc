@@ -8,6 +8,7 @@
 namespace ncclprof::counters {
 namespace {
 
+// How often the background thread checks for streams that were opened at a device's first use, and for a due read.
 constexpr std::chrono::milliseconds kTickPeriod{200};
 // Each read repeats the addresses that were seen, so frequent ones would only make the trace larger.
 constexpr std::chrono::milliseconds kReadPeriod{2000};
@@ -62,7 +63,7 @@ void PcSampling::begin(int number, Device& device) {
   if (!gpus_->is_in_use(number)) {
     device.early_stream = task->get_future();
     device.watch = gpus_->on_first_use(number, [task] { (*task)(); });
-    // Another thread may have begun to use the device just before the watch did.
+    // Ask again, because another thread may have begun to use the device just before the watch was set up.
     if (!gpus_->is_in_use(number)) {
       return;
     }

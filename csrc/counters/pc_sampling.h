@@ -48,7 +48,10 @@ class PcSampling {
   };
 
   void begin(int number, Device& device);
+  // While the service is active, calls `begin` for each device that has no stream and has not failed. Without
+  // `may_throw`, a failure goes to the sink.
   void begin_all(bool may_throw);
+  // Closes every stream and gives up the claim. The devices stay configured.
   void end_all();
   void deliver_samples(bool all);
   Ticker::Pause tick();

@@ -60,7 +60,8 @@ void Sampler::begin(Device& device) {
   if (workers_.empty() || workers_.back()->devices.size() == settings_.devices_per_thread || device.groups.size() > 1 ||
       workers_.back()->devices.front()->groups.size() > 1) {
     Worker* worker = workers_.emplace_back(std::make_unique<Worker>()).get();
-    // Decode more often than was asked if necessary, so that a late decode still has room for its samples.
+    // Decode more often than was asked if necessary. One period may produce only 2/5 of the samples that a decode can
+    // take, so that a late decode still has room for its samples.
     const Ticker::Pause period(
         std::min(settings_.decode_ms * 1000, settings_.samples_per_decode * settings_.interval_us * 2 / 5));
     worker->ticker = std::make_unique<Ticker>(period, [this, worker, period] {

@@ -1,7 +1,7 @@
-// A service that samples metrics on some devices, and delivers the samples to a sink.
+// A service that samples metrics on some devices, and delivers the samples to a sink, which is the caller's function.
 //
-// Background threads decode the samples. If a device's metrics do not fit in one pass, they are split into groups,
-// and the groups take turns.
+// Background threads decode the samples: they fetch them from the GPU's buffer and compute their metrics. If the GPU
+// cannot count all of a device's metrics at once, they are split into groups, and the groups take turns.
 #pragma once
 
 #include <chrono>
@@ -53,9 +53,12 @@ class Sampler {
     std::unique_ptr<Ticker> ticker;
   };
 
+  // Starts sampling a device, and gives it to a worker.
   void begin(Device& device);
+  // Does the work of `stop`, without taking the lock.
   void halt();
   size_t deliver_samples(Device& device);
+  // Stops a device's stream, and delivers its last samples.
   void drain(Device& device);
   void service_device(Device& device, bool is_last);
 

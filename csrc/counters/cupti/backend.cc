@@ -18,6 +18,7 @@ using cupti::check;
 class Cupti : public Backend {
  public:
   int n_devices() override {
+    // This lookup throws if CUPTI is missing, or is too old to sample metrics.
     cupti::in_cupti("cuptiPmSamplingEnable");
     int count = 0;
     check(NCCL_PROF_CUDA(cuInit)(0), "cuInit");
@@ -66,6 +67,7 @@ class Cupti : public Backend {
 
   // Every GPU that CUPTI can sample accepts these intervals. Asking a GPU would initialise the driver.
   std::vector<PcOption> pc_options(int /*device*/) override {
+    // This lookup throws if CUPTI is missing, or is too old to sample PCs.
     cupti::in_cupti("cuptiPCSamplingEnable");
     return {{"continuous", "cycles", uint64_t{1} << 5U, uint64_t{1} << 31U, true, uint64_t{1} << 16U}};
   }

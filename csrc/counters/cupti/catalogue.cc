@@ -35,6 +35,7 @@ const Chip& chip_of(int device) {
   named.deviceIndex = static_cast<size_t>(device);
   NCCL_PROF_CALL(cuptiDeviceGetChipName, named);
   NCCL_PROF_PARAMETERS(CUpti_PmSampling_GetCounterAvailability_Params, counters);
+  // The first call gives the size of the answer, and the second fills it in.
   counters.deviceIndex = named.deviceIndex;
   NCCL_PROF_CALL(cuptiPmSamplingGetCounterAvailability, counters);
   Chip chip{named.pChipName, std::vector<uint8_t>(counters.counterAvailabilityImageSize)};

@@ -13,8 +13,8 @@ namespace ncclprof::counters::cupti {
 
 struct Chip {
   std::string name;
-  // Which counters this device has. A sample that waits for one that it lacks, such as NVLink's in
-  // a virtual machine, is never complete.
+  // CUPTI's record of which counters this device has. Without it, CUPTI could wait for a counter that is missing, such
+  // as NVLink's in a virtual machine, and no sample would ever be complete.
   std::vector<uint8_t> availability;
 };
 
@@ -35,6 +35,7 @@ class MetricConfig {
   [[nodiscard]] const std::vector<uint8_t>& configuration() const { return configuration_; }
   [[nodiscard]] CUpti_Profiler_Host_Object* host() const { return host_; }
   const char** names() { return names_.data(); }
+  // Computes the metrics of one sample, and writes one value for each. `image` is CUPTI's buffer of raw counters.
   void evaluate(const std::vector<uint8_t>& image, size_t sample, double* values);
 
  private:

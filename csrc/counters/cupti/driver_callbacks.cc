@@ -32,11 +32,14 @@ constexpr int kApiEnter = 0;
 constexpr int kResourceDomain = 3;
 constexpr uint32_t kContextCreated = 1;
 
-// Calls that began before the tracking cannot be seen. A launch leaves the driver within microseconds.
+// Calls that began before the tracking cannot be seen, so tracking starts with a sleep of this length to let them end.
+// A launch leaves the driver within microseconds.
 constexpr std::chrono::milliseconds kTimeToLeaveDriver{20};
-// A call that lasts longer than this is waiting for the GPU, and holds no lock while it does.
+// A pause waits this long for other threads to leave the driver. A call that lasts longer is waiting for the GPU, and
+// holds no lock while it does.
 constexpr std::chrono::seconds kMaxCallWait{1};
-// A stop waits for the GPU, whose kernel may need a launch from a paused thread.
+// Paused threads go on after this much more time. Stopping the sampling waits for the GPU, whose kernel may need a
+// launch from one of them.
 constexpr std::chrono::seconds kMaxPause{2};
 
 struct Watcher {
@@ -47,7 +50,7 @@ struct Watcher {
 struct State {
   std::mutex subscription_lock;
   void* subscriber = nullptr;
-  int n_users = 0;
+  int n_users = 0;  // The objects that share the subscription.
   bool tracks_calls = false;
 
   std::mutex watchers_lock;  // It is held while an action runs.
@@ -81,6 +84,7 @@ int& own_call_depth() {
   return call_depth;
 }
 
+// Counts the threads that are inside the driver. During another thread's pause, it makes this one wait as it enters.
 void on_driver_call(bool is_beginning) {
   std::unique_lock hold(state().pause_lock);
   if (is_beginning) {

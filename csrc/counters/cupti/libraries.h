@@ -21,8 +21,10 @@
 
 namespace ncclprof::counters::cupti {
 
+// These two return the address of a function. They throw Failure if the library or the function is missing.
 void* in_cupti(const char* name);
 void* in_driver(const char* name);
+// These two throw a Failure that explains the result, unless it is a success.
 void check(CUptiResult result, const char* function);
 void check(CUresult result, const char* function);
 // Initialises the driver and CUPTI's profiler, but makes no context.

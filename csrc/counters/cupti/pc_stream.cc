@@ -111,7 +111,8 @@ class CuptiPcStream : public PcStream {
   CuptiPcStream(const CuptiPcStream&) = delete;
   CuptiPcStream& operator=(const CuptiPcStream&) = delete;
 
-  // Only a stop makes CUPTI empty the hardware's buffer at once.
+  // With `all`, this stops the sampling and starts it again, because only a stop makes CUPTI empty the hardware's
+  // buffer at once.
   PcCounts read(bool all) override {
     const RelaxedCaptureMode relaxed;
     const auto entered = context_.entered();
@@ -129,7 +130,7 @@ class CuptiPcStream : public PcStream {
       data.totalNumPcs = data.remainingNumPcs = data.droppedSamples = data.nonUsrKernelsTotalSamples = 0;
       const CUptiResult result = NCCL_PROF_CUPTI(cuptiPCSamplingGetData)(&wanted);
       check(result == CUPTI_ERROR_OUT_OF_MEMORY ? CUPTI_SUCCESS : result, "cuptiPCSamplingGetData");
-      // A full buffer does not say how many it lost.
+      // CUPTI does not say how many samples a full buffer lost, so that counts as one.
       found.n_dropped += data.droppedSamples + (result == CUPTI_ERROR_OUT_OF_MEMORY ? 1 : 0);
       take(data, found);
     } while (data.totalNumPcs > 0);
@@ -186,6 +187,7 @@ class CuptiPcStream : public PcStream {
       all.emplace_back().attributeType = type;
       return all.back().attributeData;
     };
+    // CUPTI takes the interval as a power of two.
     set(CUPTI_PC_SAMPLING_CONFIGURATION_ATTR_TYPE_SAMPLING_PERIOD).samplingPeriodData = {
         static_cast<uint32_t>(__builtin_ctzll(cycles))};
     set(CUPTI_PC_SAMPLING_CONFIGURATION_ATTR_TYPE_STALL_REASON).stallReasonData = {indices.size(), indices.data()};

@@ -111,6 +111,7 @@ class PmStream : public MetricStream {
     for (size_t index = 0; index < counts.numCompletedSamples; ++index) {
       take(index, samples);
     }
+    // If the last decode filled the image, more samples were due. Finding none after a stop means that they were lost.
     samples.overflowed |= std::exchange(was_full_, samples.has_more) && !is_running_ && counts.numCompletedSamples == 0;
     if (counts.numCompletedSamples > 0) {
       clear_image();
@@ -152,7 +153,7 @@ class PmStream : public MetricStream {
     times.counterDataImageSize = image_.size();
     times.sampleIndex = index;
     NCCL_PROF_CALL(cuptiPmSamplingCounterDataGetSampleInfo, times);
-    // The first sample's start means nothing.
+    // Skip the first sample after a start, because its start time is not valid.
     const uint64_t last_end_ns = std::exchange(last_end_ns_, times.endTimestamp);
     if (last_end_ns == 0) {
       return;
