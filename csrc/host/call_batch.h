@@ -15,12 +15,13 @@ namespace ncclprof::host {
 
 class CallBatch {
  public:
-  // A parent or a group below this value is a slot number. Any other is passed to the plugin unchanged.
+  // An event's `parent` or `group` is a slot number if it is below this value, and slot 0 stands for null. Any other
+  // value is passed to the plugin unchanged.
   static constexpr uintptr_t kFirstLiteral = uintptr_t{1} << 32U;
 
   // Sets the handle of an event that started before this batch, so that the batch can use it as a parent.
   void set_handle(uint32_t slot, void* handle);
-  // Each of these appends one call. `line` is its line in the tape.
+  // Each of these appends one call. `line` is the call's line number in the tape, the file that it was read from.
   void add_start(int64_t line, uint32_t slot, void* context, const abi::Event& event);
   void add_state(int64_t line, uint32_t slot, const abi::StateChange& change);
   void add_stop(int64_t line, uint32_t slot);
@@ -40,7 +41,9 @@ class CallBatch {
     abi::StateChange change;
   };
 
+  // Grows the tables that are indexed by slot, unless `slot` is a literal value.
   void make_room(uintptr_t slot);
+  // Returns the current handle in the slot that `parent` names, or `parent` itself if it is a literal value.
   void* resolve(void* parent) const;
 
   std::vector<Entry> entries_;

@@ -20,10 +20,10 @@ struct Call {
   uint8_t n_channels = 0;
   int peer = 0;  // The peer of a send or a receive, or the root of a collective.
   uint64_t count = 0;
-  void* api_handle = nullptr;
-  void* handle = nullptr;
-  bool is_symmetric = false;
-  bool is_hidden = false;  // A hidden call raises only its API event.
+  void* api_handle = nullptr;  // The plugin's handle for the CollApi or P2pApi event. `open` sets it.
+  void* handle = nullptr;      // The plugin's handle for the Coll or P2p event. `enqueue` sets it.
+  bool is_symmetric = false;   // Its buffers are registered as symmetric memory.
+  bool is_hidden = false;      // A hidden call raises only its API event.
 };
 
 // A kernel whose calls are all hidden raises no KernelLaunch event and no Group event.
@@ -86,7 +86,8 @@ class CallEvents {
         call.handle =
             abi::is_p2p(call.func) ? events.template start<abi::kP2p>(event) : events.template start<abi::kColl>(event);
       }
-      // NCCL numbers a replay only if every rank is sure to see it.
+      // NCCL advances the sequence number for a graph's replay only if the plugin asks for kernel channels and has
+      // given the call or its group a handle.
       const bool is_seen = (group != nullptr || call.api_handle != nullptr) && events.wants(abi::kKernelCh);
       seqs_[call.func] += !is_replay || is_seen ? 1 : 0;
     }
@@ -106,9 +107,11 @@ class CallEvents {
     event.peer = call.peer;
   }
 
+  // Returns the Coll or P2p event of a call.
   [[nodiscard]] abi::Event describe_task(int version, const Call& call) const {
     abi::Event event;
     describe(version, call, event);
+    // NCCL enqueues these two as plain bytes, whatever type the application gave.
     if (call.func == abi::kAllGather || call.func == abi::kBroadcast) {
       event.dtype = abi::kDtypes[abi::kInt8];
       event.count *= abi::kDtypeBytes[call.dtype];
@@ -128,7 +131,7 @@ class CallEvents {
   uint64_t comm_id_;
   const char* comm_name_;
   int rank_;
-  std::array<uint64_t, abi::kFuncs.size()> seqs_{};
+  std::array<uint64_t, abi::kFuncs.size()> seqs_{};  // The next sequence number of each function.
 };
 
 }  // namespace ncclprof::host

@@ -1,4 +1,4 @@
-// The host time that a tape or a simulation supplies in place of the real clock.
+// The host time that a simulation, or a replay of recorded calls, supplies in place of the real clock.
 #pragma once
 
 #include <cstdint>

@@ -17,6 +17,7 @@ class Events {
  public:
   static constexpr int kVersion = Caller::kVersion;
 
+  // `stamps` says whether the plugin asked NCCL to put the host's time in each call, as it can from ABI v8 on.
   Events(const Caller& caller, void* context, uint32_t mask, bool stamps)
       : caller_(&caller), context_(context), mask_(mask), stamps_(stamps) {}
 
@@ -48,8 +49,8 @@ class Events {
     }
   }
 
-  // The progress engine calls the next two functions. They ignore the mask, because the engine is given only
-  // operations whose channels the plugin asked for.
+  // ProgressEngine, which polls the GPU, calls the next two functions. They ignore the mask, because the engine is
+  // given only operations whose channels the plugin asked for.
   void* start_channel(void* parent, uint8_t channel, uint64_t timestamp) const {
     abi::Event event;
     event.parent = parent;

@@ -1,6 +1,8 @@
-// One rank of one communicator in a live run, which uses a real device and the real clock.
+// One rank of one communicator (a "member") in a live run, where this code takes NCCL's place but uses a real device
+// and the real clock.
 //
-// It raises the events of the rank's calls, and owns the progress engine that polls the device's rings.
+// It raises the events of the rank's calls, and owns the progress engine that polls the device's rings. host/rings.h
+// explains rings and works.
 #pragma once
 
 #include <atomic>
@@ -33,8 +35,10 @@ class LiveMember final : public Pollable {
   // Raises the events of a group of calls. `enqueues` is false for a capture, which is never enqueued, and for a
   // call that must queue behind a replay, which is enqueued later.
   void call(std::vector<LiveCall>& calls, void* stream, bool grouped, bool captured, bool enqueues);
+  // Enqueues calls that were made earlier: a graph's replay, or calls that queued behind one.
   void enqueue(std::vector<LiveCall>& calls, bool is_replay);
 
+  // Returns whether the plugin asks for network transfers. The next two functions raise a transfer's events.
   [[nodiscard]] bool wants_transfers() const;
   void start(Transfer& transfer) const;
   void mark(Transfer& transfer, int step, Transfer::Mark mark) const;

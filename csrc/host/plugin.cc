@@ -22,6 +22,7 @@ void* open_library(const std::string& path) {
   return library;
 }
 
+// Searches from version V downwards for the wanted version, or for any if `version` is 0.
 template <int V = abi::kNewest>
 abi::AnyCaller find_caller(void* library, const std::string& path, int version) {
   if (void* symbol = dlsym(library, ("ncclProfiler_v" + std::to_string(V)).c_str());
@@ -38,7 +39,7 @@ abi::AnyCaller find_caller(void* library, const std::string& path, int version) 
 
 // NOLINTNEXTLINE(modernize-avoid-variadic-functions): NCCL's logger is one.
 void log_warnings(int level, unsigned long /*subsystem*/, const char* /*file*/, int /*line*/, const char* format, ...) {
-  constexpr int kWarn = 2;
+  constexpr int kWarn = 2;  // NCCL_LOG_WARN
   if (level != kWarn) {
     return;
   }

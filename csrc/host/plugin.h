@@ -38,8 +38,10 @@ class Plugin {
 
   [[nodiscard]] int version() const { return static_cast<int>(caller_.index()) + 1; }
   [[nodiscard]] uint32_t mask() const { return static_cast<uint32_t>(__atomic_load_n(mask_, __ATOMIC_RELAXED)); }
+  // Returns whether the plugin asked, at its latest init, for the host's time in each call. It can from ABI v8 on.
   [[nodiscard]] bool wants_stamps() const { return wants_stamps_.load(std::memory_order_relaxed); }
-  // Returns the interface for stand-ins, or null for any plugin but ours.
+  // Returns the extra interface that our own plugin offers to a program that takes NCCL's place. It is null for any
+  // other plugin.
   [[nodiscard]] const abi::StandIn* stand_in() const;
 
  private:

@@ -10,7 +10,8 @@ using std::chrono::microseconds;
 
 // Linux rounds a shorter sleep up to this.
 constexpr microseconds kMinPause{50};
-// A ring holds 64 works, and a live device takes longer than this to run a tenth of them.
+// The device overwrites a channel's timestamps after 64 works (see host/rings.h), so pauses must stay short. A live
+// device takes longer than this to run a tenth of that many.
 constexpr microseconds kMaxPause{1000};
 // A pause lasts this fraction (1/8) of the time since the last progress.
 constexpr int kIdleTimeDivisor = 8;

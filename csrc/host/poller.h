@@ -1,4 +1,6 @@
-// The thread that polls the progress engines of a live run.
+// The thread that polls the devices of a live run: one in which this code takes NCCL's place, on the real clock.
+//
+// A "pass" polls everything once. Work is "posted" when another thread hands it to one of the polled objects.
 #pragma once
 
 #include <atomic>
@@ -16,6 +18,7 @@ class Pollable {
  public:
   // Polls once, and returns whether there was any progress.
   virtual bool pass() = 0;
+  // Returns whether all the work that was posted has ended.
   [[nodiscard]] virtual bool is_idle() const = 0;
 
  protected:

@@ -5,6 +5,8 @@
 // channel alike. It keeps a queue of posted operations for each channel, and a pass checks only the next start and
 // the next end of each queue. Unlike NCCL's engine, it never stops a channel that it has not started, and it counts
 // the timestamps that the device had already overwritten.
+//
+// host/rings.h explains rings, works and overruns.
 #pragma once
 
 #include <atomic>
@@ -50,6 +52,7 @@ class ProgressEngine {
   [[nodiscard]] const Counts& counts() const { return counts_; }
 
  private:
+  // An operation that was posted, and that the polling thread has not yet taken.
   struct Ready {
     void* parent;
     Channels channels;
@@ -57,12 +60,12 @@ class ProgressEngine {
   };
   struct InProgress {
     void* parent;
-    Channels open;
+    Channels open;  // The channels on which the operation has not ended.
   };
   // The part of an operation that runs on one channel.
   struct SubOperation {
-    uint64_t base;  // The number of its work on that channel.
-    uint64_t operation;
+    uint64_t base;       // The number of its work on that channel.
+    uint64_t operation;  // The operation's number. Operations are numbered in the order of posting.
     void* handle = nullptr;
     bool overrun = false;
   };
@@ -73,7 +76,9 @@ class ProgressEngine {
     size_t n_started = 0;  // How many of `subs` have started, from the front.
   };
 
+  // Moves the posted operations into the queues of their channels.
   void take_ready();
+  // Removes the first sub-operation of a channel, and forgets the oldest operations if they have ended everywhere.
   void close(uint8_t number);
   InProgress& operation_of(const SubOperation& sub) { return in_progress_[sub.operation - first_in_progress_]; }
 
@@ -120,9 +125,9 @@ class ProgressEngine {
   std::atomic<bool> has_ready_{false};
 
   std::vector<Channel> channels_;
-  Channels busy_ = 0;
+  Channels busy_ = 0;  // The channels whose queues are not empty.
   Fifo<InProgress> in_progress_;
-  uint64_t first_in_progress_ = 0;
+  uint64_t first_in_progress_ = 0;  // The number of the operation at the front of `in_progress_`.
   Counts counts_;
 };
 

@@ -9,13 +9,13 @@
 
 namespace ncclprof::host {
 
-// One ProxyOp: the traffic of one call on one channel, to or from one peer. Each of its steps passes the four marks
-// in order.
+// One ProxyOp: the traffic of one call on one channel, to or from one peer. The data moves in steps. Each step passes
+// four points in order, which are called marks.
 class Transfer {
  public:
   static constexpr int kWindow = 8;  // The most steps that are in flight at once.
   enum Mark : uint8_t {
-    kPosted,
+    kPosted,   // The proxy thread has begun the step.
     kHasData,  // A send has its data from the GPU, or a receive has it from the network.
     // The data has been passed to the network, or to the GPU.
     kHandedOn,
@@ -58,12 +58,15 @@ class Transfer {
       event.steps = step;
       slot.handle = events.template start<abi::kProxyStep>(event);
     }
+    // The request to the network starts at the mark `on_wire`, and ends at the next mark. From the mark `sized` on, the
+    // step's bytes count as moved.
     const Mark on_wire = is_send_ ? kHandedOn : kPosted;
     const Mark sized = is_send_ ? kHandedOn : kHasData;
     if (mark == on_wire + 1) {
       events.stop(slot.request);
     }
     moved_ += mark == sized ? static_cast<uint64_t>(step_bytes_) : 0;
+    // Up to ABI v3, the ProxyOp itself has one state for each mark, which carries the totals so far.
     if (!kHasSizes) {
       events.state(handle_, {(is_send_ ? abi::kOpSendPosted : abi::kOpRecvPosted) + mark, true, moved_, step + 1});
     }
@@ -79,6 +82,7 @@ class Transfer {
   }
 
  private:
+  // The state that a step enters at each of its first three marks.
   static constexpr std::array<int, 3> kSendStates = {abi::kSendGpuWait, abi::kSendPeerWait, abi::kSendWait};
   static constexpr std::array<int, 3> kRecvStates = {abi::kRecvWait, abi::kRecvFlushWait, abi::kRecvGpuWait};
 
@@ -102,6 +106,7 @@ class Transfer {
     }
   }
 
+  // Starts the NetPlugin event of a step, as an InfiniBand request. Each channel gets a queue pair for each direction.
   template <class Events>
   void* start_request(const Events& events, void* parent, int step) const {
     constexpr int kRdmaWriteWithImmediate = 1;
@@ -135,7 +140,8 @@ class Transfer {
 // Raises the ProxyCtrl events, which show what the proxy thread itself is doing.
 class ProxyThread {
  public:
-  // `start_ops` starts the operations that the thread takes on, and returns their number.
+  // Raises the events of the thread taking on new operations, which NCCL calls appending. `start_ops` starts those
+  // operations, and returns their number.
   template <class Events, class StartOps>
   void append(const Events& events, StartOps start_ops) {
     wake(events);
@@ -165,6 +171,7 @@ class ProxyThread {
   }
 
  private:
+  // Starts a ProxyCtrl event in this state, and returns its handle.
   template <class Events>
   static void* enter(const Events& events, abi::State state) {
     void* handle = events.template start<abi::kProxyCtrl>({});

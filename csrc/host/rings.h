@@ -28,6 +28,7 @@ class Ring {
     slot.counter.store(work, std::memory_order_release);
   }
 
+  // Returns whether the device has written this work. A later work may since have overwritten it.
   [[nodiscard]] bool has(uint64_t work) const {
     return slots_[work % kSlots].counter.load(std::memory_order_acquire) >= work;
   }
@@ -37,8 +38,8 @@ class Ring {
     const Slot& slot = slots_[work % kSlots];
     const Slot& previous = slots_[(work - 1) % kSlots];
     const uint64_t timestamp = slot.timestamp.load(std::memory_order_acquire);
-    // A writer on its next lap may have replaced the timestamp and not yet the counter. It has then
-    // passed the previous slot, with a time no later than this one.
+    // A writer that is a whole ring ahead may have replaced this slot's timestamp, but not yet its counter. If so, it
+    // has already rewritten the previous slot, with a time no later than the one that was just read.
     const bool is_torn = previous.counter.load(std::memory_order_acquire) > work &&
                          timestamp >= previous.timestamp.load(std::memory_order_acquire);
     return {timestamp, is_torn || slot.counter.load(std::memory_order_acquire) > work};

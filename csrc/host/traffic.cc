@@ -5,6 +5,7 @@
 namespace ncclprof::host {
 namespace {
 
+// Raises the host's events for one AllReduce, and returns the handle of its Coll event.
 template <class Caller>
 void* enqueue(const Caller& caller, void* context, const Traffic& traffic, uint64_t seq) {
   constexpr bool kHasApi = (abi::types_of(Caller::kVersion) & abi::kCollApi) != 0;

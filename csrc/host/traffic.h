@@ -1,6 +1,6 @@
 // Makes the calls that NCCL makes for back-to-back AllReduce, as fast as a plugin will take them.
 //
-// Tests and benchmarks use it where a tape would be too short or too slow.
+// Tests and benchmarks use it where replaying a recording of NCCL's calls would be too short or too slow.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,7 @@ struct Traffic {
   int64_t* supplied_ns = nullptr;  // If it is set, `drive` advances this host clock along with the GPU's.
 };
 
+// Makes all the calls of `traffic` on an open context, whatever the plugin's mask asks for.
 void drive(const Plugin& plugin, void* context, const Traffic& traffic);
 
 }  // namespace ncclprof::host
