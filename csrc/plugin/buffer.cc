@@ -54,6 +54,7 @@ void ChunkPool::deallocate(Chunk* chunk) {
 namespace producers {
 namespace {
 
+// Holds each thread's slot. Its destructor, `release`, frees the slot when the thread exits.
 pthread_key_t slot_key;
 
 std::atomic<size_t> n_owned;

@@ -37,8 +37,8 @@ struct Chunk {
     return begin<Record>() + kCapacity<Record>;
   }
 
-  std::atomic<Chunk*> next;
-  std::atomic<uint32_t> next_free;
+  std::atomic<Chunk*> next;         // The next chunk of the same queue.
+  std::atomic<uint32_t> next_free;  // In the pool: the next free chunk's index plus one, or 0 if there is none.
   // The header also keeps one chunk's end from having the same address as the next chunk's first record.
   alignas(kHeadBytes) std::array<std::byte, kBytes - kHeadBytes> records;
 };
@@ -69,7 +69,7 @@ class RecordQueue {
   [[gnu::always_inline]] [[nodiscard]] Record* claim() const { return next_.load(std::memory_order_relaxed); }
   [[gnu::always_inline]] void commit(Record* claimed) { next_.store(claimed + 1, std::memory_order_release); }
 
-  // Makes the queue report that it has no room, or undoes that. A stand-in uses this to simulate a full buffer.
+  // Makes the queue report that it has no room, or undoes that. The simulator uses this to simulate a full buffer.
   void set_closed(bool closed) { limit_ = closed || tail_ == nullptr ? claim() : tail_->end<Record>(); }
 
   // Links a new chunk to the end of the queue, and returns the place of its first record.
@@ -87,7 +87,7 @@ class RecordQueue {
   friend class QueueReader;
 
   std::atomic<Record*> next_;
-  Record* limit_;
+  Record* limit_;  // The end of the last chunk. The queue has no room when `next_` reaches it.
   Chunk* tail_;
   std::atomic<Chunk*> first_;
 };
@@ -148,7 +148,8 @@ class QueueReader {
   const Record* at_ = nullptr;
 };
 
-// Says which channel events may take the fast path: those with this key, while the GPU's timer is below `until`.
+// Says which channel events may take the fast path of plugin/callbacks.h, which skips the usual checks. They are those
+// whose Handle::fast_path_key is this key, while the GPU's timer is below `until`.
 struct FastPath {
   uint32_t fast_path_key;
   uint64_t until;
@@ -158,8 +159,8 @@ struct FastPath {
 struct alignas(128) Producer {
   // The owning thread's pointer, or 0 if this slot is free.
   std::atomic<uintptr_t> owner;
-  FastPath starts;
-  FastPath ends;
+  FastPath starts;  // For the starts of channel events.
+  FastPath ends;    // For their ends.
   RecordQueue<ChannelRecord> channels;
   RecordQueue<IssueRecord> issues;
   std::atomic<int> thread_id;
@@ -168,6 +169,8 @@ struct alignas(128) Producer {
 
 namespace producers {
 
+// The table of all producers. Each entry is a "slot", and one thread at a time owns it. A thread that finds no free
+// slot cannot record.
 constexpr unsigned kBits = 10;
 inline std::array<Producer, 1U << kBits> all;
 
@@ -183,7 +186,7 @@ inline std::array<Producer, 1U << kBits> all;
   return pointer;
 }
 
-// Hashes a thread pointer to an index into `all`.
+// Hashes a thread pointer to an index into `all`. The factor is 2^64 divided by the golden ratio (Fibonacci hashing).
 [[gnu::always_inline]] inline size_t preferred_slot(uintptr_t thread) {
   return (thread * 0x9E3779B97F4A7C15ULL) >> (64 - kBits);
 }

@@ -27,6 +27,7 @@ uint64_t series_of(const Context& context, const IssueRecord& op) {
 
 Handle drop(Handle handle, Unit unit) {
   Context* context = contexts::find(handle);
+  // An operation or a channel should have a context, so one that has none is unmatched. Other records may have none.
   DropCounts& of_process = unit == Unit::kOthers ? contexts::dropped : contexts::unmatched;
   (context != nullptr ? context->dropped : of_process)[static_cast<size_t>(unit)].fetch_add(1,
                                                                                             std::memory_order_relaxed);
@@ -46,6 +47,7 @@ void identify(Context& context, uint64_t comm_id, int rank, const char* name) {
 }
 
 bool is_too_small(const Context& context, const IssueRecord& record) {
+  // The count of these two functions is for one rank, and their size is that of the whole buffer.
   const bool per_rank = record.shape.func == names::kAllGather || record.shape.func == names::kReduceScatter;
   const uint64_t ranks = per_rank && context.n_ranks > 0 ? static_cast<uint64_t>(context.n_ranks) : 1;
   return record.count * names::element_bytes(record.shape.dtype) * ranks < context.min_bytes;
@@ -55,6 +57,7 @@ Disposition filter(const Context& context, const IssueRecord& op) {
   if (op.parent.disposition() == Disposition::kTooSmall || is_too_small(context, op)) {
     return Disposition::kTooSmall;
   }
+  // Sampling hashes only what all ranks agree on, so they keep the same operations without communicating.
   const uint64_t series = mix(context.comm_id.load(std::memory_order_relaxed) ^ mix(series_of(context, op)));
   return mix(series + op.seq_or_stream) % context.sample == 0 ? Disposition::kRecorded : Disposition::kSampled;
 }

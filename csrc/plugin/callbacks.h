@@ -1,14 +1,15 @@
 // The callbacks for collectives, sends, receives and their channels. They run on NCCL's threads.
 //
-// These are the plugin's hot paths. The usual path fills in one record and returns, and it never locks, allocates
-// or makes a system call.
+// These are the plugin's hot paths. The usual path fills in one record and returns, and it never locks, allocates or
+// makes a system call.
 //
 // NCCL reports one operation as a chain of events, and each gets the handle of the one before as its parent:
 // - A call is the application's API call. NCCL reports calls from ABI v5 on.
 // - An operation ("op") is that call when NCCL enqueues it. NCCL's Group event marks the kernel that will run it.
 // - A channel event gives the start and the end of the operation on one channel of the GPU.
 //
-// Each `begin_` function returns the handle for the new event. The writer joins the records later.
+// Each `begin_` function returns the handle for the new event. The writer, which is the plugin's own thread, joins the
+// records later. The calls to `safeguards` watch for the cases in which profiling can make NCCL itself hang or fail.
 #pragma once
 
 #include <cstdint>
@@ -28,13 +29,13 @@ namespace ncclprof::plugin {
 constexpr Handle kIgnored{Kind::kIgnored, 0};
 
 // An anchor pairs a GPU time with the host's time, so that the reader can align the two clocks. Reading the host's
-// clock costs as much as the rest of a callback, so anchors are rare. One is due after the long interval of GPU
-// time. For the ends of a communicator's first operations, and of every seventh after those, it is due after the
-// short interval.
+// clock costs as much as the rest of a callback, so anchors are rare. Normally one is due when the GPU's timer has
+// advanced by the long interval since the last. The short interval applies instead at the ends of a communicator's
+// first kFirstOpsAnchored operations, and after those at the end of one operation in every kOpsPerAnchor.
 constexpr uint64_t kLongAnchorIntervalNs = 20'000'000;
 constexpr uint64_t kShortAnchorIntervalNs = 250'000;
 constexpr uint32_t kFirstOpsAnchored = 64;
-constexpr uint32_t kOpsPerAnchor = 7;  // A prime, so that it does not keep in step with the job.
+constexpr uint32_t kOpsPerAnchor = 7;  // A prime, so that it seldom picks the same operations in every loop of a job.
 
 // The place in a queue where a callback may write its next record.
 template <class Record>
@@ -81,7 +82,8 @@ template <class Record>
 [[gnu::cold]] Handle drop(Handle handle, Unit unit);
 // Stores the communicator's identity in the context. Only the first call has an effect.
 [[gnu::cold]] void identify(Context& context, uint64_t comm_id, int rank, const char* name);
-// Applies the minimum size and the sampling to an operation. Every rank comes to the same answer.
+// Decides whether an operation is recorded, by NCCL_PROF_MIN_BYTES and NCCL_PROF_SAMPLE. Every rank comes to the same
+// answer.
 [[gnu::cold]] Disposition filter(const Context& context, const IssueRecord& op);
 [[gnu::cold]] bool is_too_small(const Context& context, const IssueRecord& record);
 // Records the host's time as an anchor for the channel record that was just written.
@@ -239,8 +241,9 @@ template <int V>
 [[gnu::always_inline]] inline void anchor_if_due(Handle channel, uint64_t timer, std::atomic<uint64_t> Context::* last,
                                                  uint64_t interval) {
   if (Context* context = contexts::find(channel); context != nullptr) {
-    // On a shifted channel, NCCL reports the times of an earlier operation, which is no reason to read the clock.
-    // This unsigned comparison therefore ignores a step back of up to this many intervals.
+    // If NCCL's counts of a channel's work differ between the host and the GPU, it reports the times of an earlier
+    // operation. The timer then seems to step back, which is no reason to read the clock. This unsigned comparison
+    // therefore ignores a step back of up to this many intervals.
     constexpr uint64_t kMaxIntervalsBack = 64;
     const uint64_t distance = timer - (context->*last).load(std::memory_order_relaxed);
     if (distance + (kMaxIntervalsBack * interval) >= (kMaxIntervalsBack + 1) * interval) {
@@ -250,9 +253,10 @@ template <int V>
   }
 }
 
-// The fast path, which most channel events take. It applies if this thread has just handled an event with the same
-// key on the full path, so that nothing is left to check and no anchor is due. Otherwise it records nothing and
-// returns false.
+// Records a channel event on the fast path, as most are. That is allowed if this thread has recently handled an event
+// with the same key (the kind, the disposition and the context of `key_source`) on the full path, which is
+// `begin_channel` or `end_channel`. Nothing is then left to check, and no anchor is due. Otherwise this records nothing
+// and returns false.
 [[gnu::always_inline]] inline bool record_channel_fast(FastPath Producer::* which, Handle key_source, Handle handle,
                                                        uint64_t timer) {
   Producer* producer = producers::find_in_preferred_slot();
@@ -273,6 +277,7 @@ template <int V>
   }
 }
 
+// Returns the handle for a channel event, which is made from its operation's handle and the channel's number.
 [[gnu::always_inline]] inline Handle channel_of(const abi::Event& event) {
   return Handle(event.parent).with(Kind::kChannel).with_aux(event.channel);
 }

@@ -78,7 +78,7 @@ int64_t Converter::to_ns(uint64_t ticks) const {
   if (!use_cycle_counter) {
     return static_cast<int64_t>(ticks);
   }
-  constexpr double kMaxOffsetNs = 1e18;
+  constexpr double kMaxOffsetNs = 1e18;  // Keeps the conversion to int64_t in range, whatever `ticks` is.
   const double ahead_ns = static_cast<double>(static_cast<int64_t>(ticks - latest_.ticks)) * ns_per_tick_;
   return latest_.ns + static_cast<int64_t>(std::clamp(ahead_ns, -kMaxOffsetNs, kMaxOffsetNs));
 }

@@ -9,8 +9,8 @@
 
 namespace ncclprof::plugin::clock {
 
-// Both are set before the first context exists, and never change. `supplied_ns` is null unless a stand-in for NCCL
-// supplies the clock.
+// Both are set before the first context exists, and never change. `supplied_ns` is null unless the clock is supplied by
+// a stand-in: a program that calls the plugin in place of NCCL, such as the simulator.
 inline bool use_cycle_counter = false;
 inline const int64_t* supplied_ns = nullptr;
 

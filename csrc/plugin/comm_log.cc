@@ -61,7 +61,8 @@ void CommLog::call(const IssueRecord& record, int64_t call_ns, int thread) {
 std::optional<CommLog::PendingCall> CommLog::take_call(int64_t number) {
   const auto matches = [&](const PendingCall& call) { return call.number == number && !call.taken; };
   const auto guess = calls_.empty() ? 0 : static_cast<size_t>(number - calls_.front().number);
-  // A group holds at most a send and a receive for each rank.
+  // The search is limited, to keep the writer fast. The call is in the operation's own group, which usually holds at
+  // most a send and a receive for each rank.
   constexpr size_t kMaxSearch = 4096;
   const auto end = calls_.begin() + static_cast<std::ptrdiff_t>(std::min(calls_.size(), kMaxSearch));
   PendingCall* call = nullptr;
@@ -88,7 +89,7 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
   const bool call_is_recorded = has_call && record.parent.disposition() == Disposition::kRecorded;
   const int64_t call_number = unwrap(record.parent.number(), last_call_);
   const std::optional<PendingCall> call = call_is_recorded ? take_call(call_number) : std::nullopt;
-  // If its call is no longer pending, that call has a record of its own.
+  // If its call is no longer pending, `release_some_calls` has already encoded that call as a record of its own.
   const bool call_stands_alone = call_is_recorded && !call;
   const int64_t unpaired_ns = has_call ? std::max(last_call_ns_, context_->started_ns) : enqueue_ns;
   const int64_t host_ns = call ? call->call_ns : unpaired_ns;
@@ -100,6 +101,7 @@ void CommLog::op(const IssueRecord& record, int64_t enqueue_ns, int thread) {
   }
   if (record.handle.disposition() != Disposition::kRecorded) {
     count(outcome_of(record.handle.disposition()), Unit::kOps);
+    // The call is already encoded, so tell the reader to disregard it.
     if (call_stands_alone) {
       detail(Detail::kCancel, {call_number});
       ++pending_cancels_;

@@ -26,12 +26,12 @@ using DropCounts = std::array<std::atomic<int64_t>, kUnits>;
 struct Context {
   // These fields are set before the context is published.
   int abi = 0;
-  int process = 0;
+  int process = 0;  // It is 0, unless a simulation or a replay acts as several processes.
   int n_ranks = 0;  // 0 if unknown.
   int n_nodes = 0;
   int64_t started_ns = 0;
-  uint64_t sample = 1;
-  uint64_t min_bytes = 0;
+  uint64_t sample = 1;     // One operation in this many is recorded.
+  uint64_t min_bytes = 0;  // Smaller operations are not recorded.
   GpuIdentity gpu;
   int* nccl_mask = nullptr;  // NCCL's activation mask. It may be written only during a call from NCCL.
   // Two counts for each peer: the receives from it, and then the sends to it.
@@ -45,8 +45,8 @@ struct Context {
   std::atomic<bool> identified{false};
   std::array<char, format::Fields::kMaxText + 1> name{};
 
-  std::atomic<uint32_t> mask{0};
-  std::atomic<uint32_t> switched_events{0};  // Those that plugin/network_switch.h has added at any time.
+  std::atomic<uint32_t> mask{0};             // The types of event that are recorded for this context.
+  std::atomic<uint32_t> switched_events{0};  // The types that plugin/network_switch.h has added at any time.
   std::atomic<int64_t> closed_ns{format::kUnknown};
 
   // The threads that issue work write these counts, which include what is not recorded.
@@ -55,11 +55,12 @@ struct Context {
   std::atomic<uint32_t> n_switch_changes{0};  // The network switch's changes that have been applied.
   std::array<std::atomic<uint32_t>, names::kFirstDtype> n_calls_by_func{};
 
-  // The thread that polls the GPU writes these. Each is the GPU's time at the last anchor of that kind.
+  // The thread that polls the GPU writes these. They are the GPU's times when a channel's start, and a channel's end,
+  // were last paired with the host's time. plugin/callbacks.h calls such a pair an anchor.
   alignas(64) std::atomic<uint64_t> anchored_start{0};
   std::atomic<uint64_t> anchored_end{0};
 
-  DropCounts dropped{};
+  DropCounts dropped{};  // The records that found the buffer full. The writer takes these counts and resets them.
 
   // The state that plugin/safeguards.h keeps for this context. It identifies a kernel by its first operation.
   struct Hazards {
@@ -69,11 +70,13 @@ struct Context {
       std::atomic<uint64_t> bytes{0};
     };
 
-    std::atomic<bool> shares_gpu{false};
-    std::atomic<uint32_t> n_calls_at_capture{0};
-    std::atomic<uint32_t> first_op_of_replay{0};
+    std::atomic<bool> shares_gpu{false};          // Another rank of the communicator uses the same GPU in this process.
+    std::atomic<uint32_t> n_calls_at_capture{0};  // `n_calls` at the latest call that was captured into a graph.
+    std::atomic<uint32_t> first_op_of_replay{0};  // The latest kernel that was a graph's replay.
+    // These two count the kernels outside graphs that NCCL has launched, and those whose operations it has enqueued.
     std::atomic<uint32_t> n_eager_launches{0};
     std::atomic<uint32_t> n_eager_enqueues{0};
+    // The kernel and the root of the latest Broadcast.
     std::atomic<uint32_t> broadcast_kernel{0};
     std::atomic<int> broadcast_root{0};
     std::array<Transfer, 2> transfers{};  // The latest receive, and the latest send.

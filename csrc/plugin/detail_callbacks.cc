@@ -22,6 +22,7 @@ DetailRecord record_of(Handle handle, uint8_t state, uint64_t time) {
   return record;
 }
 
+// Queues a record, and returns its handle. The handle is marked as dropped if there was no room.
 Handle push(const DetailRecord& detail) {
   const auto [queue, record] = claim(&Producer::details);
   if (record == nullptr) {
@@ -39,6 +40,7 @@ bool is_recorded(Handle handle, Kind kind) {
 bool is_repeated_state(Handle step, int state) {
   const uint64_t entry =
       reinterpret_cast<uint64_t>(step.with(Kind::kNone).opaque()) ^ (static_cast<uint64_t>(state) << 58U);
+  // NCCL keeps at most 8 steps of a transfer in flight, so each transfer gets 8 neighbouring entries.
   auto& slot = recent_states[((step.number() * 8) + (step.aux() % 8U)) % recent_states.size()];
   const bool same = slot.load(std::memory_order_relaxed) == entry;
   slot.store(entry, std::memory_order_relaxed);
@@ -53,7 +55,8 @@ Handle begin_transfer(Handle owner, const abi::Event& event) {
   if (running == nullptr || op.disposition() != Disposition::kRecorded) {
     return kIgnored;
   }
-  // Under PXN the context and the parent belong to another process. Record them, but never look them up here.
+  // With PXN, NCCL's proxy thread also sends for ranks of other processes. The context and the parent then belong to
+  // that process. Record them, but never look them up here.
   const bool foreign = event.pid != running->pid();
   const Handle context_source = op.kind() == Kind::kOp ? op : owner;
   DetailRecord record = record_of(new_handle(Kind::kTransfer, foreign ? 0 : context_source.context()),
@@ -85,14 +88,14 @@ Handle begin_net_request(const abi::Event& event) {
   record.parent = step;
   if (event.net_id == abi::kNetInfiniBand) {
     const auto& request = *static_cast<const abi::InfiniBandRequest*>(event.net_data);
-    record.subtype = 1;
+    record.subtype = 1;  // The trace's number for InfiniBand.
     record.origin = request.device;
     record.peer = request.queue_pair;
     record.steps = request.opcode;
     record.value = request.bytes;
   } else {
     const auto& request = *static_cast<const abi::SocketRequest*>(event.net_data);
-    record.subtype = 2;
+    record.subtype = 2;  // The trace's number for sockets.
     record.origin = -1;
     record.peer = request.fd;
     record.steps = request.opcode;

@@ -14,6 +14,7 @@ namespace ncclprof::plugin {
 
 constexpr uint64_t kNoValue = UINT64_MAX;
 
+// Each of these starts an event and returns its handle. `owner` is the handle of the communicator's context.
 Handle begin_transfer(Handle owner, const abi::Event& event);
 Handle begin_step(const abi::Event& event);
 Handle begin_net_request(const abi::Event& event);
@@ -22,6 +23,7 @@ Handle begin_launch(Handle owner, const abi::Event& event);
 
 // Records a change of state. `value` is the state's argument, or kNoValue.
 void mark_detail(Handle handle, int state, uint64_t value);
+// Records the stop of an event. It also takes the stop of a kernel's Group event, and passes that to the safeguards.
 void end_detail(Handle handle);
 
 }  // namespace ncclprof::plugin

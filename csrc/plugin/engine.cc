@@ -33,7 +33,8 @@ constexpr size_t kBusyPoolDivisor = 64;
 // The last quarter of the buffer is kept for operations and channels.
 constexpr size_t kReservedPoolDivisor = 4;
 
-// Syncs soon after work stops, and then seldom: thousands of idle ranks must not overload a shared file system.
+// Says whether to sync the file, which lets other hosts see the trace of a job that hangs. That is due soon after work
+// stops, and then seldom: thousands of idle ranks must not overload a shared file system.
 bool sync_is_due(uint64_t idle_heartbeats) {
   return idle_heartbeats == 1 || idle_heartbeats == 3 || (idle_heartbeats > 0 && idle_heartbeats % 8 == 0);
 }

@@ -1,8 +1,11 @@
 // The Engine owns the buffer and the writer thread that empties it. There is one for each process.
 //
-// The writer wakes every NCCL_PROF_FLUSH_MS, or sooner if it is busy or is asked to. It then drains the buffer
-// through the Recorder, and writes the result. If a stand-in for NCCL supplies the clock, there is no writer
-// thread, and the stand-in's own threads do this work.
+// The writer wakes every NCCL_PROF_FLUSH_MS, or sooner if it is busy or is asked to. It then drains the buffer through
+// the Recorder, and writes the result. Once a second it adds a heartbeat, which says that the trace is complete up to
+// that time.
+//
+// A stand-in is a program that calls the plugin in place of NCCL, such as the simulator. If one supplies the clock,
+// there is no writer thread, and the stand-in's own threads do this work.
 #pragma once
 
 #include <atomic>
@@ -28,10 +31,11 @@ class Engine {
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int pid() const { return pid_; }
+  // Adds a process that gets trace files of its own, and returns its number. Only a stand-in adds more than one.
   int add_process(ProcessIdentity process);
 
-  // Returns a free chunk, or null if the buffer is full. Optional events may not use the last quarter of the
-  // buffer.
+  // Returns a free chunk, or null if the buffer is full. Optional events may not use the last quarter of the buffer.
+  // With a supplied clock, this drains a full buffer instead, so that nothing is lost.
   Chunk* take_chunk(bool optional);
   // Lets a stand-in simulate a full buffer.
   void set_buffer_full(bool is_full) { simulates_full_buffer_ = is_full; }
@@ -50,7 +54,8 @@ class Engine {
   void sleep_until(int64_t due_ns);
   // Drains the buffer and writes it. Returns how many bytes were drained.
   size_t write_once(bool requested, bool exiting);
-  // Looks, once a second, for the files that pause the recording and that turn on network events.
+  // Looks, once a second, for the two files that a person can create in the trace's folder while the job runs: `pause`
+  // pauses the recording, and `network-events` turns on network events.
   void check_operators_files();
 
   Settings settings_;
@@ -62,7 +67,7 @@ class Engine {
   int64_t next_file_check_ns_ = 0;
   bool warned_of_pause_ = false;
   bool warned_of_network_ = false;
-  uint64_t idle_heartbeats_ = 0;
+  uint64_t idle_heartbeats_ = 0;  // The heartbeats since a drain last found any records.
   std::atomic<bool> simulates_full_buffer_{false};
 
   // `await_write` numbers each request for a write, and the writer publishes the last number that it has served.

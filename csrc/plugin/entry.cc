@@ -21,7 +21,7 @@ using abi::read;
 template <int V>
 int init(const abi::InitArguments& arguments) {
   if (arguments.config != nullptr) {
-    *arguments.config = {};  // NCCL's own stamps and its probe kernels both cost time.
+    *arguments.config = {};  // Ask for neither NCCL's time stamps nor its GPU clock sync. Both cost time.
   }
   open_context(V, arguments.membership, arguments.caller, arguments.context, arguments.mask);
   return abi::kSuccess;
@@ -107,10 +107,12 @@ int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
                   abi::kKernelPhase, abi::kKernelLaunch, abi::kProxyCtrl, abi::kCeColl>(owner, handle, *descriptor);
 }
 
+// Most stops need no record. If there is a GPU timer, a channel's end is recorded in `state`, which gets that timer.
 template <int V>
 int stop(void* opaque) {
   const Handle handle(opaque);
   if (handle.kind() >= Kind::kKernel) {
+    // A kernel's stop matters only if the safeguards count that kernel.
     if (!likely(handle.kind() == Kind::kKernel && handle.aux() == 0)) {
       end_detail(handle);
     }
@@ -120,6 +122,7 @@ int stop(void* opaque) {
   return abi::kSuccess;
 }
 
+// Passes on a change of state of an optional event, with the argument that this kind of event has.
 template <int V>
 [[gnu::noinline]] int detail_state(Handle handle, int state, const abi::StateArguments<V>* arguments) {
   uint64_t value = kNoValue;
@@ -128,6 +131,7 @@ template <int V>
   } else if (arguments != nullptr && handle.kind() == Kind::kPhase) {
     value = arguments->as.timer;
   } else if (arguments != nullptr && (handle.kind() == Kind::kStep) == abi::steps_have_sizes(V)) {
+    // From ABI v4 on a step has the size, and before that its transfer has.
     value = arguments->as.progress.bytes;
   }
   mark_detail(handle, state, value);

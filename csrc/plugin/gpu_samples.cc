@@ -61,6 +61,7 @@ void warn_once(const char* why) noexcept try {
   warn_without_memory("the GPU is not being sampled", error.what());
 }
 
+// Queues a record for the writer, or counts it as dropped if the queue is full.
 void submit(Record record) {
   State& current = *state.load();
   const std::scoped_lock hold(current.lock);
@@ -142,6 +143,7 @@ void catch_exceptions(const Batch* batch) noexcept try {
   ++contexts::dropped[static_cast<size_t>(Unit::kOthers)];
 }
 
+// Loads the library that the settings name, or else the one in this plugin's own folder.
 void load(const Settings& settings) {
   std::string path = settings.counters_library;
   if (Dl_info self{}; path.empty() && dladdr(&state, &self) != 0) {
@@ -191,6 +193,7 @@ void stop_unless(const std::atomic<int>* n_open) noexcept {
   if (!hold.owns_lock() || current->library == nullptr || (n_open != nullptr && *n_open > 0)) {
     return;
   }
+  // Stop on a separate thread, which can be abandoned if it does not return in time.
   pthread_t thread{};
   const auto body = [](void* stop) -> void* {
     reinterpret_cast<void (*)()>(stop)();

@@ -1,7 +1,7 @@
-// Loads the counters library if the settings ask for GPU samples, and carries its samples to the writer.
+// Loads the counters library (csrc/counters/) if the settings ask for samples of the GPU's metrics or program counters
+// (PCs), and carries those samples to the thread that writes the trace.
 //
-// The library calls back on its own threads. Its samples wait in a queue of limited size until the writer takes
-// them.
+// The library calls back on its own threads. Its samples wait in a queue of limited size until the writer takes them.
 #pragma once
 
 #include <atomic>
@@ -18,7 +18,7 @@ void watch(const Settings& settings, int device) noexcept;
 void stop_unless(const std::atomic<int>* n_open) noexcept;
 // Moves the queued samples into the stream. Only the writer calls this.
 void write_to(Stream& stream);
-// Turns sampling off, because the library's threads do not exist in the child.
+// Turns sampling off in the child of a fork, where the library's threads do not exist.
 void after_fork_in_child();
 
 }  // namespace ncclprof::plugin::gpu_samples

@@ -14,31 +14,34 @@ namespace ncclprof::plugin {
 // so a real pointer reads as kNone. The comments say what the handle's `number` and `aux` hold.
 enum class Kind : uint8_t {
   kNone,
-  kContext,
-  kIgnored,
-  kCall,  // aux: the caller's data type
-  kCapturedCall,
-  kOp,
-  kChannel,  // number: the operation; aux: the channel
-  kChannelEnd,
-  kAnchor,
+  kContext,       // A communicator's rank, as init returns it.
+  kIgnored,       // An event that is not recorded.
+  kCall,          // An API call. aux: the caller's data type
+  kCapturedCall,  // An API call that was captured into a CUDA graph. aux: the caller's data type
+  kOp,            // An operation that NCCL has enqueued: a Coll, P2p or CeColl event.
+  kChannel,       // A KernelCh event. number: the operation; aux: the channel
+  kChannelEnd,    // Only in records: the end of a kChannel.
+  kAnchor,        // Only in records: the host's time for the channel record before it.
   // The order matters. A stop is ignored for the kinds above, except for a channel's stop at ABI v3.
-  kKernel,  // number: the kernel's first operation; aux: 1 if the safeguards count it
-  kTransfer,
-  kStep,  // number: the transfer; aux: the step
-  kNetRequest,
+  kKernel,      // A Group event. number: the kernel's first operation; aux: 1 if plugin/safeguards.h counts it
+  kTransfer,    // A ProxyOp event.
+  kStep,        // A ProxyStep event. number: the transfer; aux: the step
+  kNetRequest,  // A NetPlugin event.
   kPhase,
   kLaunch,
   kProxyCtrl,
 };
 
-// Whether an event is recorded, and if not, why. Children inherit it, so that they are counted under the same
-// reason.
+// Whether an event is recorded, and if not, why. Children inherit it, so that they are counted under the same reason.
+// kSampled means that sampling left it out, and kDropped that its record was lost, as when the buffer is full.
 enum class Disposition : uint8_t { kRecorded, kSampled, kTooSmall, kDropped, kPaused };
 
 using format::kMaxContexts;
 
 // From the highest bit down: kind (4 bits), disposition (3), aux (8), context (17), number (32).
+//
+// `context` is an index into contexts::all. `aux` is a spare byte. Unless Kind says otherwise, `number` is a serial
+// number of the event.
 class Handle {
  public:
   Handle() = default;

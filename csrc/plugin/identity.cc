@@ -35,6 +35,7 @@ class LoadedLibrary {
   void* handle_;
 };
 
+// Returns the number in an environment variable, or -1 if it holds none.
 int64_t number_in(const char* variable) {
   const std::string text = environment(variable);
   int64_t value = -1;

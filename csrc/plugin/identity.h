@@ -10,17 +10,17 @@ namespace ncclprof::plugin {
 
 // Empty text and negative numbers mean that the value is unknown.
 struct ProcessIdentity {
-  std::string source;
+  std::string source;  // Empty for real NCCL. Otherwise it names what took NCCL's place, such as "replay".
   std::string host;
   std::string clock_id;  // The same for processes that read the same host clock.
-  std::string run_id;
-  std::string job_id;
+  std::string run_id;    // NCCL_PROF_RUN
+  std::string job_id;    // The id that the batch system or the launcher gave the job.
   int64_t pid = -1;
-  int64_t attempt = -1;
-  int64_t launcher_rank = -1;
+  int64_t attempt = -1;        // How many times the job has been restarted.
+  int64_t launcher_rank = -1;  // The rank that a launcher such as torchrun or mpirun gave the process.
   int64_t launcher_size = -1;
   int64_t nccl_version = -1;
-  int64_t unix_offset_ns = 0;  // Unix time minus the supplied clock, if a stand-in supplies one.
+  int64_t unix_offset_ns = 0;  // Unix time minus the clock that a simulation or a replay supplies.
 };
 
 struct GpuIdentity {

@@ -43,6 +43,7 @@ uint64_t n_tickets = 0;
 std::array<OpenRegion, kMaxDepth> open;
 size_t depth = 0;
 
+// Returns the number of the region with this name and parent. The caller holds the lock.
 uint32_t find_or_create(uint32_t parent, std::string_view name) {
   if (parent == kTooMany) {
     return kTooMany;
@@ -72,13 +73,16 @@ void update(Change change) {
   }
 }
 
+// Returns the region that encloses one at this level of nesting, or 0 at the top level.
 uint32_t parent_at_level(size_t level) { return level == 0 ? 0 : open[level - 1].region; }
 
+// Stores the innermost open region in the label word.
 void publish_region() {
   const uint64_t region = uint64_t{parent_at_level(depth)} << Label::kRegionShift;
   update([&](uint64_t bits) { return (bits & ~Label::kRegionMask) | region; });
 }
 
+// Sets the step, or goes on to the next step if `number` is negative.
 void step(int64_t number) {
   constexpr uint64_t kOne = uint64_t{1} << Label::kStepShift;
   update([&](uint64_t bits) {
@@ -86,6 +90,7 @@ void step(int64_t number) {
   });
 }
 
+// Begins a region, and returns its ticket. Returns 0 if the name is empty or regions are nested too deeply.
 uint64_t region_begin(const char* name) {
   size_t n_bytes = name != nullptr ? strnlen(name, kMaxNameBytes) : 0;
   while (n_bytes > 0 && (static_cast<unsigned char>(name[n_bytes]) & 0xC0U) == 0x80U) {

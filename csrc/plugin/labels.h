@@ -2,6 +2,9 @@
 //
 // They apply to the whole process. All three fit in one 64-bit word, so a callback copies them with one load.
 // Region names are stored in a table, and the word holds only a region's number.
+//
+// A step is one iteration of the program, such as a training step. A region is a named part of the program, and regions
+// can nest. Recording is paused "from outside" while the trace's folder has a file named `pause`.
 #pragma once
 
 #include <atomic>

@@ -22,9 +22,9 @@ namespace {
 constexpr uint32_t kMaxPeers = 1U << 20U;
 
 struct State {
-  std::mutex lock;
-  std::atomic<bool> failed{false};
-  int64_t nccl_version = -1;  // The version of real NCCL, or of the release that a stand-in imitates.
+  std::mutex lock;                  // This is "the init lock" that other files refer to.
+  std::atomic<bool> failed{false};  // An init has failed and has printed its warning.
+  int64_t nccl_version = -1;        // The version of real NCCL, or of the release that a stand-in imitates.
   std::atomic<int> n_open{0};
   std::optional<bool> is_disabled;  // NCCL_PROF_DISABLE, once the first init has read it.
   // The process and the GPU that a stand-in has chosen for the next inits.
@@ -103,6 +103,7 @@ bool stay_off_if_disabled(int version) {
   return *state.is_disabled;
 }
 
+// Creates and publishes the Context of a new communicator, and asks NCCL for its events.
 Handle add_context(int version, const abi::Membership& membership, const void* caller, int* nccl_mask) {
   // Do this before taking our lock. These calls take the loader's lock, whose holder may be waiting for ours.
   const bool is_real = clock::supplied_ns == nullptr;

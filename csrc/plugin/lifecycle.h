@@ -1,7 +1,8 @@
-// The plugin's rare events: init, finalize, fork, exit, and the requests of a stand-in for NCCL.
+// The plugin's rare events: init, finalize, fork, exit, and the requests of a stand-in (a program that calls the plugin
+// in place of NCCL, such as the simulator).
 //
-// Unlike the callbacks, this code may lock and allocate. The first init creates the Engine, and each init adds one
-// Context. No exception leaves these functions.
+// Unlike the callbacks, this code may lock and allocate. The first init creates the Engine, which owns the buffer and
+// the thread that writes the trace. Each init adds one Context. No exception leaves these functions.
 #pragma once
 
 #include "abi/stand_in.h"

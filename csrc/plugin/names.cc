@@ -102,6 +102,7 @@ const char* text(Name name) {
 }
 
 void trust_constants_of(const void* code) {
+  // The first call also interns the functions and the data types, in the order that gives them their fixed numbers.
   if (n_entries == 0) {
     n_entries = kFirstFunc;
     std::for_each(abi::kFuncs.begin(), abi::kFuncs.end(), intern);

@@ -27,8 +27,7 @@ constexpr Name kReduceScatter = kFirstFunc + 3;
 constexpr Name kSend = kFirstFunc + 6;
 constexpr Name kFirstDtype = kFirstFunc + abi::kFuncs.size();
 
-// A cache of the strings that are known to be constants. Each entry is `(address << 8)
-// name`.
+// A cache of the strings that are known to be constants. Each entry is `(address << 8) | name`.
 inline std::array<std::atomic<uint64_t>, 4096> constants;
 
 [[gnu::cold]] Name find_by_content(const char* text);

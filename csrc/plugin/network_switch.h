@@ -1,7 +1,8 @@
-// Turns network events on and off in a running job, when an operator creates or removes a file in the trace's folder.
+// Turns network events on and off in a running job, when someone creates or removes the file `network-events` in the
+// trace's folder. The writer thread looks for that file.
 //
-// NCCL copies its mask into each operation as that is called, so an operation raises all of its network events or
-// none. Only the network's own bits are ever changed. Switching kernel channels could hang the job.
+// NCCL copies its mask into each operation as that is called, so an operation raises all of its network events or none.
+// Only the network's own bits are ever changed. Switching kernel channels could hang the job.
 #pragma once
 
 #include <atomic>

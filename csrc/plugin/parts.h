@@ -1,8 +1,8 @@
-// The files of one stream: its numbered parts, and a reserve file for when the disk is full.
+// The files of one process's trace: its numbered parts, and a reserve file for when the disk is full.
 //
-// Data is appended to the newest part. To stay under the disk cap, the oldest part is deleted ("evicted"). The
-// reserve file holds space on the disk in advance, so that the counts of lost records can be written when nothing
-// else can.
+// Data is appended to the newest part. To stay under the disk cap (NCCL_PROF_MAX_DISK), the oldest part is deleted
+// ("evicted"). A part holds whole segments, which are pieces of the trace that can each be read alone. The reserve file
+// holds space on the disk in advance, so that the counts of lost records can be written when nothing else can.
 #pragma once
 
 #include <cstdint>
@@ -20,10 +20,12 @@ class PartFiles {
 
   // Appends bytes to the newest part, and returns 0 or an errno. A failed append leaves nothing behind.
   int append(std::string_view bytes);
+  // Writes the bytes at the start of the reserve file, and fills the rest of it with zeros.
   void overwrite_reserve(std::string bytes);
 
   // Starts a new part if the current one is full. Call it before each segment, since a part may end only there.
   void before_segment(uint64_t expected_bytes);
+  // Extends the reserve file with zeros, so that it holds at least this many bytes.
   void grow_reserve(size_t bytes);
   void remove_reserve();
   // Makes what was written visible to other hosts. Returns 0 or an errno.
@@ -46,6 +48,7 @@ class PartFiles {
 
   int create_part();
   int write_reserve(std::string_view bytes, uint64_t offset);
+  // Evicts the oldest parts until this many more bytes fit under the cap. It never evicts the newest part.
   void make_room(uint64_t bytes);
 
   std::string dir_;

@@ -19,7 +19,8 @@ bool is_safe(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '.' || c == '-';
 }
 
-// The result is not empty, has no slash and does not start with a dot, so it can never be part of "..".
+// Makes a value safe as a file name. The result is not empty, has no slash and does not start with a dot, so it cannot
+// name a parent folder.
 std::string as_file_name(const std::string& value, const std::string& fallback) {
   std::string name = value.empty() ? fallback : value.substr(0, kMaxValueBytes);
   std::replace_if(name.begin(), name.end(), [](char c) { return !is_safe(c); }, '_');

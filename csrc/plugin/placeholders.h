@@ -6,7 +6,8 @@
 
 namespace ncclprof::plugin {
 
-// Replaces each {job}, {user} and {host}, and keeps all other text. A value never adds or leaves a folder.
+// Replaces each {job}, {user} and {host}, and keeps all other text. A value can put no slash and no ".." component into
+// the path.
 std::string fill_placeholders(std::string_view pattern);
 
 }  // namespace ncclprof::plugin

@@ -95,6 +95,7 @@ void ProgressTracker::describe(format::Fields& counters) const {
   } else if (last_forgotten_finished_) {
     add(counters, Key::kLastFinished, *last_forgotten_finished_);
   }
+  // Prefer an operation that has a channel still running. Otherwise take the one after the last that finished.
   auto unfinished =
       std::find_if(recent_.begin(), recent_.end(), [](const TrackedOp& op) { return op.started > op.ended; });
   if (unfinished == recent_.end()) {

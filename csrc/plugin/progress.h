@@ -21,20 +21,23 @@ struct TrackedOp {
   int64_t count;
   int64_t host_ns;
   int32_t peer;
-  uint32_t position;
+  uint32_t position;  // Its position within its kernel.
   Shape shape;
   // How many of its channels have started, and how many have ended.
   uint16_t started;
   uint16_t ended;
 };
 
+// Adds a shape's function, data type, algorithm and so on to the fields of a record.
 void describe(const Shape& shape, format::Fields& fields);
 
 class ProgressTracker {
  public:
+  // Notes a new operation. It is followed to its end only if NCCL will report its channels.
   void issued(const TrackedOp& op, bool has_channels);
   void channel_started(int64_t number);
   void channel_ended(int64_t number);
+  // Adds the last issued, the last finished and the oldest unfinished operation to the counters.
   void describe(format::Fields& counters) const;
   // Returns whether anything has happened since the last call.
   bool take_changed() { return std::exchange(changed_, false); }

@@ -14,6 +14,7 @@ using format::Detail;
 // channels close in the file, so that few are separated where a trace is cut.
 constexpr size_t kSliceRecords = 512;
 
+// Processes a queue's records up to the end of a slice. Slices are numbered from 1.
 template <class Backlog, class Take>
 void advance(Backlog& backlog, ChunkPool& pool, size_t slice, size_t n_slices, Take process_record) {
   for (const size_t goal = backlog.total * slice / n_slices; backlog.done < goal; ++backlog.done) {
@@ -21,6 +22,7 @@ void advance(Backlog& backlog, ChunkPool& pool, size_t slice, size_t n_slices, T
   }
 }
 
+// Counts the records that are waiting in a queue, and returns their size in bytes.
 template <class Backlog, class Record>
 size_t refill(Backlog& backlog, const RecordQueue<Record>& queue) {
   backlog.done = 0;
@@ -139,7 +141,8 @@ void Recorder::reclaim_from_ended_threads() {
   for (size_t i = 0; i < sources_.size(); ++i) {
     auto& [issues, channels, details] = sources_[i];
     Producer& slot = producers::all[i];
-    // The holder is 1. No thread pointer is odd, so no thread mistakes the slot for its own.
+    // Only a slot whose thread has exited can be acquired. It is held under the value 1: no thread pointer is odd, so
+    // no thread mistakes the slot for its own.
     if ((issues.reader.holds_chunk() || channels.reader.holds_chunk() || details.reader.holds_chunk()) &&
         producers::try_acquire(slot, 1)) {
       issues.reader.reclaim(slot.issues, *pool_);
@@ -193,6 +196,7 @@ void Recorder::release(Stream& stream, bool changed_transfers_too) {
 void Recorder::process_record(const IssueRecord& record, int thread) {
   CommLog* log = find_log(record.handle.context());
   if (log == nullptr) {
+    // An operation is counted once, at its first record. That is its call, if it has one.
     const bool is_first = record.handle.kind() == Kind::kCall || record.parent.kind() != Kind::kCall;
     log_or_process_log(record.handle.context()).count(Outcome::kUnmatched, is_first ? Unit::kOps : Unit::kOthers);
   } else if (record.handle.kind() == Kind::kCall) {

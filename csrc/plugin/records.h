@@ -9,7 +9,8 @@
 
 namespace ncclprof::plugin {
 
-// The properties that many operations share. The trace stores each distinct shape once in a segment.
+// The properties that many operations share. The trace stores each distinct shape once in each of its segments (the
+// pieces that can be read alone), and operations refer to it.
 struct Shape {
   Name func;
   Name dtype;
@@ -18,7 +19,7 @@ struct Shape {
   Name variant;
   uint8_t n_channels;
   uint8_t n_warps;
-  uint8_t flags;
+  uint8_t flags;  // Bits of format::ShapeFlag.
 };
 
 // A record of work being issued: an API call (Kind::kCall) or an enqueued operation (Kind::kOp).
@@ -52,14 +53,14 @@ struct DetailRecord {
   Handle handle;
   Handle parent;
   uint64_t time;
-  uint64_t value;  // A size in bytes, a CUDA stream, or a count of appended proxy operations.
-  int32_t peer;    // A transfer's peer, or a request's queue pair or socket.
-  int32_t steps;   // A transfer's number of steps, or a request's opcode.
-  int32_t origin;  // The pid of another process that owns the transfer, or a request's network device.
-  uint8_t state;
+  uint64_t value;   // A size in bytes, a CUDA stream, or a count of appended proxy operations.
+  int32_t peer;     // A transfer's peer, or a request's queue pair or socket.
+  int32_t steps;    // A transfer's number of steps, or a request's opcode.
+  int32_t origin;   // The pid of another process that owns the transfer, or a request's network device.
+  uint8_t state;    // kStart, kStop, or the abi::State that NCCL reported.
   uint8_t subtype;  // 1 if a transfer sends; a request's kind of network; or a phase's number.
   uint8_t channel;
-  Name name;
+  Name name;  // A phase's name.
 };
 
 static_assert(sizeof(IssueRecord) == 72 && sizeof(ChannelRecord) == 16 && sizeof(DetailRecord) == 48);

@@ -50,7 +50,7 @@ constexpr std::array<const char*, 4> kWarningTexts = {
 
 struct State {
   bool checked_release = false;
-  std::atomic<bool> is_active{false};
+  std::atomic<bool> is_active{false};  // The caller is real NCCL, or imitates the defects of a release.
   std::atomic<bool> waits_before_capture{false};
   std::atomic<bool> user_insists_on_channels{false};
   std::atomic<bool> unfused_broadcasts{false};
@@ -62,7 +62,8 @@ struct State {
 
 void warn_soon(Warning warning) { state.wanted_warnings.fetch_or(1U << warning, std::memory_order_relaxed); }
 
-// Phases are children of kernel channels. Without channels, only the proxy's operations show progress.
+// Removes kernel channels from a mask, and their children, the phases. It adds the proxy's operations, since only they
+// then show progress.
 uint32_t without_channels(uint32_t events) {
   return (events & ~uint32_t{abi::kKernelCh | abi::kKernelPhase}) | abi::kProxyOp;
 }
@@ -78,11 +79,11 @@ void turn_channels_off(const std::string& reason) {
   warn("kernel channels are off: " + reason + ", or insist with NCCL_PROF_EVENTS=channels.");
 }
 
-// NCCL 2.29 and 2.30 send every Broadcast down a path that raises no events and writes no slot,
-// unless a setting turns that path off. NCCL reads the setting at the first Broadcast, so after init.
+// NCCL 2.29 and 2.30 send every Broadcast down a path that raises no events and writes no slot, unless a setting turns
+// that path off. NCCL reads the setting at the first Broadcast, which is after init.
 //
-// Returns whether the path is off. It is turned off even where kernel channels are, because ranks
-// that disagree would run a group of broadcasts in different ways.
+// This turns the path off, unless the user has chosen a value, and returns whether it is off. It does so even if kernel
+// channels are off, because ranks that disagree would run a group of broadcasts in different ways.
 bool unfuse_broadcasts() {
   const std::string given = environment("NCCL_ALLGATHERV_ENABLE");
   if (!given.empty()) {

@@ -1,10 +1,14 @@
 // Keeps NCCL itself from hanging or crashing because of the events that the plugin asks for.
 //
-// From 2.26 to 2.30, the GPU and the host each count the work on a channel, and NCCL's proxy thread
-// waits for the GPU to write the slot that the host's count names. If the GPU never writes that
-// slot, ncclCommDestroy waits for ever. docs/reference/safety.md lists each hazard and its remedy.
+// From 2.26 to 2.30, the GPU and the host each count the work on a channel. The GPU reports its progress in a ring of
+// slots, and NCCL's proxy thread waits for it to write the slot that the host's count names. If the GPU never writes
+// that slot, ncclCommDestroy waits for ever. docs/reference/safety.md lists each hazard and its remedy.
 //
-// A stand-in that imitates no particular release, such as a tape player, gets none of these remedies.
+// "Kernel channels" are NCCL's KernelCh events, which make it poll those slots. An "eager" call or kernel is one that
+// runs directly, and not as part of a CUDA graph.
+//
+// A program may call the plugin in place of NCCL. Such a stand-in gets none of these remedies, unless it imitates a
+// particular release.
 #pragma once
 
 #include <atomic>
@@ -20,8 +24,8 @@ namespace ncclprof::plugin::safeguards {
 // Describes the NCCL library that calls the plugin.
 struct Library {
   int abi = 0;
-  int64_t version = -1;  // As ncclGetVersion gives it, or negative if that is unknown.
-  bool is_real = false;
+  int64_t version = -1;      // As ncclGetVersion gives it, or negative if that is unknown.
+  bool is_real = false;      // False for a stand-in.
   bool has_defects = false;  // True for real NCCL, and for a stand-in that imitates one of its releases.
 };
 
@@ -43,10 +47,13 @@ uint32_t events_of(const Context& context);
 
 // Called for each call that is captured into a CUDA graph. It may wait for earlier eager calls.
 [[gnu::cold]] void on_capture(Context& context);
+// Counts the launch of an eager kernel, if `counts_kernels` is set.
 void on_kernel_launch(Context& context);
 // Called when NCCL has handed a kernel's operations to its proxy thread, if `counts_kernels` was set.
 void on_kernel_enqueued(Context& context, uint32_t first_op);
+// Warns if one kernel broadcasts from several roots, which NCCL would have fused if the plugin had not prevented it.
 void on_broadcast(Context& context, const IssueRecord& op);
+// Warns if one kernel sends different sizes to different peers, or receives them, which can fail in NCCL 2.26 and 2.27.
 void on_send_or_receive(Context& context, const IssueRecord& op);
 
 // Set at the process's first capture. Only from then on can NCCL enqueue an eager kernel late.

@@ -15,7 +15,7 @@ namespace {
 constexpr uint64_t kMiB = 1U << 20U;
 // NCCL keeps a pool of proxy operations in /dev/shm for each rank of each communicator on the host.
 constexpr uint64_t kBytesPerRank = 36 * kMiB;
-// Ranks that NCCL takes for separate nodes may still share one /dev/shm.
+// At least this much is always required, because ranks that NCCL places on separate nodes may still share one /dev/shm.
 constexpr uint64_t kMinBytes = 128 * kMiB;
 // Before ABI v4, init does not say how many ranks there are.
 constexpr int kUsualRanksPerHost = 8;
@@ -35,6 +35,7 @@ int count_gpus_of_host() {
   return count;
 }
 
+// Estimates how many of a communicator's ranks run on this host. An argument of 0 is unknown.
 int ranks_on_host(int n_ranks, int n_nodes, int n_gpus) {
   if (n_nodes <= 0) {
     return n_gpus > 0 ? n_gpus : kUsualRanksPerHost;

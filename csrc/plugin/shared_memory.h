@@ -1,4 +1,5 @@
-// Checks that /dev/shm has room for what NCCL 2.26 to 2.30 put there when kernel channels are on.
+// Checks that /dev/shm has room for what NCCL 2.26 to 2.30 put there when a plugin asks for kernel channels (KernelCh
+// events).
 #pragma once
 
 #include <string>

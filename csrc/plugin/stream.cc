@@ -34,6 +34,7 @@ std::string file_stem(const ProcessIdentity& process, int64_t token) {
   return host + "-" + std::to_string(process.pid) + "-" + hex.data();
 }
 
+// Returns whether the plugin's caller is a simulation or a replay that supplies the clock, and not NCCL.
 bool has_stand_in_host() { return clock::supplied_ns != nullptr; }
 
 }  // namespace
@@ -50,6 +51,7 @@ Stream::Stream(ProcessIdentity process, const Settings& settings, int64_t starte
 }
 
 CommLog& Stream::add(uint32_t number, Context* context) {
+  // A stream that has written nothing yet starts at the time of its first communicator.
   if (context != nullptr && logs_.size() == 1 && segment_ == 0 && segment_bytes_ == 0) {
     started_ns_ = begin_ns_ = context->started_ns;
   }
@@ -68,7 +70,7 @@ void Stream::release_calls(int64_t now_ns) {
   for (size_t i = 0; i < logs_.size(); ++i) {
     if (logs_[i]->release_some_calls()) {
       flush(now_ns);
-      i = 0;  // A flush may retire logs.
+      i = 0;  // Start again, because a flush may remove logs. Log 0 is skipped, and has no calls.
     }
   }
 }

@@ -40,7 +40,8 @@ struct Warnings {
 // Keeps leak checkers from reporting the list that `add_to_environment` makes.
 const void* volatile latest_environment = nullptr;
 
-// Writing to a closed pipe, or past a limit on file size, raises a signal that would kill the job.
+// Writing to a closed pipe, or past a limit on file size, raises a signal that would kill the job. This blocks those
+// signals during the write, and discards the one that the write raised.
 void write_to_stderr(std::string_view line) {
   sigset_t fatal;
   sigset_t before;

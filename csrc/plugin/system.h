@@ -17,6 +17,7 @@ std::string environment(const char* name);
 // frees or changes memory that another thread's getenv may be reading.
 void add_to_environment(const char* assignment);
 std::string describe_errno(int error);
+// Returns 64 random bits without blocking. If the kernel gives none, it makes them from the pid and the time.
 uint64_t random_token();
 // Maps zeroed pages, which use no memory until they are touched. Throws std::bad_alloc.
 void* map_zeroed(size_t bytes);
@@ -29,6 +30,7 @@ void prepare_for_exceptions();
 void warn(const std::string& message);
 // Prints a warning without allocating, for use where an allocation may just have failed.
 void warn_without_memory(const char* what, const char* why) noexcept;
+// Returns the messages that `warn` has kept, one on each line. Those that did not fit in 2 KiB are left out.
 std::string warnings_so_far();
 // Resets the warnings in the child of a fork, where their lock may be held by a thread that no longer exists.
 void forget_warnings();

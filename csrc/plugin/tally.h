@@ -9,7 +9,8 @@
 
 namespace ncclprof::plugin {
 
-// What happened to a record. The order matches the counters' keys in format/fields.h.
+// What happened to a record. kSampled means that sampling left it out, and kUnmatched that its context or its parent
+// was not found. The order matches the counters' keys in format/fields.h.
 enum class Outcome : uint8_t { kWritten, kBufferFull, kWriteFailed, kSampled, kTooSmall, kUnmatched, kPaused };
 constexpr size_t kOutcomes = 7;
 
@@ -35,6 +36,7 @@ class Tally {
     return sum;
   }
 
+  // Adds each count that is not zero under its key. The keys are consecutive, but those for kPaused are a separate run.
   void describe(format::Fields& fields) const {
     constexpr auto kFirst = static_cast<size_t>(format::Key::kWrittenOps);
     constexpr auto kFirstPaused = static_cast<size_t>(format::Key::kPausedOps);

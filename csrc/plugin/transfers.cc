@@ -12,8 +12,8 @@ using format::Detail;
 using format::minus;
 using format::plus;
 
-// An abort leaves events open for ever, so beyond this many the oldest are forgotten. The limit is higher for a
-// stand-in, which may simulate thousands of processes in this one.
+// An abort leaves events open for ever, so beyond this many the oldest are forgotten. The limit is higher in a
+// simulation or a replay, which may act as thousands of processes.
 size_t max_open_events() { return clock::supplied_ns != nullptr ? 1U << 22U : 1U << 14U; }
 // A transfer's requests to any further endpoints are not summed.
 constexpr size_t kMaxEndpoints = 64;
@@ -35,6 +35,7 @@ void Transfers::on_transfer(const DetailRecord& record, int64_t id, int64_t host
     Transfer& transfer = open_[id];
     transfer.start = record;
     transfer.start_ns = host_ns;
+    // If another process owns the operation, no log here can restore its full number.
     if (record.parent.kind() == Kind::kOp) {
       transfer.op =
           record.origin != 0 ? record.parent.number() : find_log_(record.handle.context()).op_number(record.parent);
@@ -79,6 +80,7 @@ void Transfers::on_step(const DetailRecord& record, int64_t transfer_id, int64_t
     sum = plus(sum, minus(host_ns, step.since_ns));
   }
   const bool enters = !continues || step.state != record.state;
+  // Count a step's bytes once: when a send hands them to the network, or when a receive has got them.
   if (enters && (record.state == abi::kSendWait || record.state == abi::kRecvFlushWait) && record.value != kNoValue) {
     transfer->bytes = plus(std::max<int64_t>(transfer->bytes, 0), static_cast<int64_t>(record.value));
   }
@@ -109,6 +111,7 @@ void Transfers::on_request(const DetailRecord& record, int64_t id, int64_t host_
 }
 
 void Transfers::write(int64_t id, Transfer& transfer, int64_t end_ns) {
+  // An open transfer reports the state of its oldest unfinished step, which shows what it is waiting for.
   const Step* oldest = nullptr;
   for (const Step& step : transfer.steps) {
     if (end_ns == 0 && step.state != 0 &&

@@ -48,10 +48,10 @@ class Transfers {
     DetailRecord start{};
     int64_t op = 0;
     int64_t start_ns = 0;
-    int64_t bytes = -1;
-    uint64_t first_mark = UINT64_MAX;
+    int64_t bytes = -1;                // It is -1 until NCCL reports a size.
+    uint64_t first_mark = UINT64_MAX;  // Up to ABI v3: the lowest running total of bytes that NCCL has reported.
     int64_t steps_done = 0;
-    bool timed_steps = false;
+    bool timed_steps = false;  // Some step has reported a state, so `wait_ns` was measured.
     bool written = false;
     bool changed = false;
     std::array<int64_t, kWaits.size()> wait_ns{};
