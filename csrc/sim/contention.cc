@@ -10,6 +10,7 @@
 namespace ncclprof::sim {
 namespace {
 
+// Returns whether two ranks have the same NIC, or any rank has a switch's uplink, which counts as shared.
 bool ranks_share_links(const Topology& topology) {
   std::vector<bool> is_taken(topology.capacities.size());
   for (const RankLinks& links : topology.ranks) {
@@ -26,6 +27,8 @@ bool waits_for(const Program& program, const Action& action, int32_t earlier) {
   return follows_on_stream || action.after_comm == earlier || action.after_event == earlier;
 }
 
+// Returns whether one stage of a kernel asks too much of the rank's links. An eager send always counts, because its
+// data still flows after the rank has gone on.
 bool kernel_may_overload(const Program& program, const Action& action, const Topology& topology) {
   const RankLinks& links = topology.ranks[action.rank];
   // What the current stage asks of each link, for sending and for receiving.

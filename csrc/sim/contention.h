@@ -1,7 +1,7 @@
-// Tells from a program alone whether any link could ever be overloaded.
+// Tells from a program (sim/program.h) alone whether any link could ever be asked for more than its capacity.
 //
-// If none could, the scheduler need not follow the transfers in order of time. The result is the same, and a large
-// job runs up to three times as fast, since each rank's state stays in the cache.
+// If none could, the scheduler need not follow the transfers in order of time. The result is the same, and a large job
+// runs up to three times as fast, since each rank's state stays in the cache.
 #pragma once
 
 #include "sim/network.h"

@@ -14,6 +14,7 @@ constexpr double kTolerance = 1e-9;
 constexpr size_t kMaxUsesSolvedAtOnce = 20'000;
 // A change is then put off by at most this share of the time of the flow that caused it.
 constexpr double kMaxPostponement = 0.005;
+// A link's list of users is cleaned when its ended flows outnumber its running ones by more than this.
 constexpr size_t kMinEndedUsersToDrop = 16;
 // Longer times are cut to this so that sums cannot overflow. The simulation refuses a job that runs so long.
 constexpr double kLatestNs = 0x1p61;
@@ -204,6 +205,8 @@ void FlowSolver::solve() {
       levels.emplace(link.spare / link.rising_weight, index);
     }
   }
+  // Take the flows from the lowest maximum rate up. Before a flow can reach its maximum, each link that fills at a
+  // lower rate fixes the rates of all its flows.
   for (const int32_t id : affected_flows_) {
     const double max_rate = flows_[id].flow.max_rate;
     while (flows_[id].is_rising && !levels.empty() && levels.top().first < max_rate) {

@@ -62,10 +62,11 @@ class FlowSolver {
   int32_t advance(int64_t until_ns);
 
  private:
+  // One flow's use of a link.
   struct User {
     int32_t flow;
     int32_t use;      // An index into the flow's path.
-    uint32_t serial;  // That of the flow when it started.
+    uint32_t serial;  // The flow's serial when it started. If that has changed, the flow has ended.
   };
   struct Link {
     // Flows that have ended stay in this list for a while, since finding them at once would miss the cache.
@@ -73,7 +74,7 @@ class FlowSolver {
     double capacity = 0;
     double demand = 0;  // What its flows would take at their maximum rates.
     uint32_t n_running = 0;
-    bool is_listed = false;
+    bool is_listed = false;  // It is in `listed_links_`.
     // These two are used while solving: the capacity that is left, and the weight of the flows that still rise.
     double spare = 0;
     double rising_weight = 0;
@@ -92,9 +93,11 @@ class FlowSolver {
   static bool is_overloaded(const Link& link) { return is_overload(link.demand, link.capacity); }
   void drop_ended_users(Link& link);
   void list_link(int32_t link);
+  // Schedules a solve, now or slightly later. `duration_ns` is the length of the flow that started or ended.
   void request_solve(int64_t duration_ns);
   void set_rate(int32_t id, double rate);
   void finish(int32_t id);
+  // Gives new rates to the flows that the listed links affect, by progressive filling.
   void solve();
   void gather_affected_flows();
   void fix_rate(int32_t id, double rate, int32_t full_link);

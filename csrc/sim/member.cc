@@ -11,6 +11,7 @@ namespace {
 // The simulated GPU's timer advances in steps of this size.
 constexpr int64_t kTimerStepNs = 32;
 
+// Returns a made-up address that stands for the action's CUDA stream.
 void* stream_of(const Action& action) {
   constexpr uintptr_t kFirstStream = 0x5000'0000;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -173,12 +174,13 @@ bool Member::build_next_script() {
   const auto wants = [&](abi::Type type) { return abi::is_raised(version, type, shared_->plugin->mask()); };
   const Script::Stage stage{&timeline, kernel.playback->handles.data(), kernel.next_task,
                             timeline.stage_end(action, kernel.next_task), std::max(kernel.enqueue_ns, busy_until_ns_)};
-  // The first task speaks for the stage, which is either one collective or only sends and receives.
+  // The first task's rules hold for the whole stage, which is either one collective or only sends and receives.
   const TaskRules rules = rules_for(timeline.program, action, stage.first);
   stage_has_channels_ = kernel.has_channel_events && rules.raises_events;
   const bool proxy_polls = stage_has_channels_ && abi::proxy_polls_channels(version) && wants(abi::kProxyCtrl);
   const bool has_transfers = kernel.has_child_events && rules.raises_events && wants(abi::kProxyOp);
-  // A shifted channel's work looks finished as soon as it is posted.
+  // This entry also causes a poll. If the device's count is ahead of the host's, that poll finds the work finished as
+  // soon as it is posted.
   if (proxy_polls || has_transfers || is_shifted_ || release_proxy_) {
     script_.add(stage.append_ns, ScriptEntry::kAppend, proxy_polls ? 1 : 0);
   }

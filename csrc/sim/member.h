@@ -3,6 +3,9 @@
 // `call` raises the host's events for a kernel, and queues the kernel. For each stage of the kernel, a Script then
 // lists what the device and the network do. `poll` carries out the entries that are due, which write to the rings,
 // and lets the progress engine read those rings, just as in a live run.
+//
+// A stage is a set of a kernel's calls that run at the same time. The rings are the buffers in which the device writes
+// when each channel's work starts and ends. See sim/program.h, host/rings.h and host/progress.h.
 #pragma once
 
 #include <cstdint>
@@ -39,6 +42,7 @@ struct Playback {
 
 // The state that all members share.
 struct SharedState {
+  // What the replays of a call need from its capture into a CUDA graph.
   struct Captured {
     void* api_handle = nullptr;
     uint32_t mask = 0;
@@ -81,7 +85,7 @@ class Member {
     int64_t enqueue_ns = kNever;
     uint32_t mask = 0;  // The plugin's mask when the call was made or captured.
     bool is_enqueued = false;
-    bool has_child_events = false;
+    bool has_child_events = false;  // NCCL would raise events below its Coll and P2p events.
     bool has_channel_events = false;
   };
   struct DeviceChannel {
@@ -92,12 +96,14 @@ class Member {
 
   void set_clock(int64_t true_ns) const { host::supplied_ns = host_clock_.at(true_ns); }
   [[nodiscard]] TaskRules rules_for(const Program& program, const Action& action, int32_t task) const;
+  // Fills `shared_->calls` with the calls of an action.
   void gather_calls(const Playback& playback, const Action& action);
   template <class Events>
   void call(const Events& events, Kernel& kernel);
   template <class Events>
   void enqueue(const Events& events, Kernel& kernel);
   void post_to_engine(const Kernel& kernel, bool self_has_channels);
+  // Makes the device count the start or the end of a work on the entry's channels, and write its time.
   void count_work(const ScriptEntry& entry);
   template <class Events>
   void pass(const Events& events);
@@ -118,12 +124,12 @@ class Member {
   std::unique_ptr<ReleaseProxy> release_proxy_;  // If it is set, it replaces `engine_` and `device_`.
   host::Fifo<Kernel> kernels_;
   Script script_;
-  int64_t busy_until_ns_ = 0;
-  int64_t n_polls_ = 0;
+  int64_t busy_until_ns_ = 0;  // When the stage of the latest script ends, or kNever if it hangs.
+  int64_t n_polls_ = 0;        // Selects the random lag of each poll. Each member starts it at a different value.
   // The kernels that are called, and wait behind a replay to be enqueued.
   int32_t n_deferred_ = 0;
-  bool poller_is_held_ = false;
-  bool is_shifted_ = false;
+  bool poller_is_held_ = false;  // The current action has Action::kHoldsPoller.
+  bool is_shifted_ = false;      // The device has counted a work that the host has not, so polls read earlier works.
   bool stage_has_channels_ = false;
 };
 

@@ -69,6 +69,7 @@ void Network::restart(const std::vector<SlowLink>& slow_links) {
 }
 
 int32_t Network::world_rank_of_peer(int32_t member, int32_t peer) const {
+  // The members of a communicator are consecutive, in the order of their ranks.
   return members_.at(member - members_[member].rank + peer).world_rank;
 }
 

@@ -6,6 +6,9 @@
 //
 // The cost model has already said how long a transfer takes when it is alone, and a flow may go no faster than that.
 // So the network only ever adds a delay, and adds none to a transfer that is alone on healthy links.
+//
+// A transfer here is the data of one Match (sim/program.h): a whole collective, or a send with its receive. A rail is a
+// set of channels that cross between nodes through the same NIC of each node.
 #pragma once
 
 #include <array>
@@ -41,7 +44,7 @@ struct LinkDelay {
   std::vector<std::pair<int32_t, int64_t>> senders;
 };
 
-// Says what the ranks' time in transfers went on. Each time is summed over the ranks.
+// Divides the ranks' time in transfers by what limited it. Each time is summed over the ranks.
 struct TransferTimes {
   // These two are indexed by link. The first is the whole time of the transfers that a shared or slow link limited,
   // and the second only the time that they lost.
@@ -63,7 +66,7 @@ class Network {
     double n_ranks = 0;  // How many ranks it keeps busy. A rank with n transfers at once gives each 1/n.
     int64_t data_ns = 0;
     int64_t latency_ns = 0;
-    uint8_t limit_alone = 0;
+    uint8_t limit_alone = 0;  // Its Match::limit.
     std::vector<LinkDelay> delays{};
   };
 
@@ -86,6 +89,7 @@ class Network {
     Transfer transfer;
     int32_t n_flows = 0;
   };
+  // The transfer that a flow belongs to, as an index into `running_`, and the channels that the flow carries.
   struct Owner {
     int32_t running = kNone;
     host::Channels channels = 0;
@@ -98,6 +102,7 @@ class Network {
   void route_collective(int32_t running, const Match& match, const std::vector<Party>& parties);
   [[nodiscard]] int32_t world_rank_of_peer(int32_t member, int32_t peer) const;
   int32_t next_ended_flow();
+  // Adds an ended transfer to `times_`. Its delay is that of the flow that ended last.
   void count(const Transfer& transfer, const Flow& last_flow);
 
   Topology topology_;

@@ -51,12 +51,12 @@ class Noise {
     return before_end(uniform(kStagger, (int64_t{task} * 256) + channel), kMaxStaggerNs, kMaxStaggerShare, transfer_ns);
   }
 
-  // Returns the time from a write in a ring to the pass that sees it.
+  // Returns the time from when the GPU reports a channel's start or end until the polling thread sees it.
   [[nodiscard]] int64_t poll_lag_ns(int64_t poll) const {
     return kMinPollLagNs + scaled(exponential(kLag, poll) * kMeanExtraPollLagNs);
   }
-  // Returns whether the poller spent that lag between its two reads of a channel. The share is a guess: no
-  // recording shows how often this happens.
+  // Returns whether the poller spent that lag between reading a channel's start and reading its end. NCCL can then
+  // report an end with no start. The share is a guess: no recording shows how often this happens.
   [[nodiscard]] bool lags_between_reads(int64_t poll) const {
     return scale_ > 0 && bits(kLag, poll) % kPollsPerLagBetweenReads == 0;
   }
@@ -70,9 +70,11 @@ class Noise {
   };
   // These are from eight ranks that run training steps.
   static constexpr Sizes kTraining{0.01, 6000, 26'000};
-  // These are from the `healthy` tape, in which four ranks only repeat one collective.
+  // These are from the recording examples/tapes/2.32.7-v7-healthy-4threads, in which four ranks only repeat one
+  // collective.
   static constexpr Sizes kQuiet{0.003, 0, 16'000};
 
+  // A host wakes after a uniform delay of up to kMaxWakeNs. A small share of wakes add an exponential delay to that.
   static constexpr double kMaxWakeNs = 70'000;
   static constexpr double kDescheduledShare = 0.01;
   static constexpr double kMeanDescheduledNs = 80'000;
@@ -118,10 +120,12 @@ class Noise {
 
   [[nodiscard]] int64_t scaled(double time_ns) const { return static_cast<int64_t>(time_ns * scale_); }
 
+  // Returns a time that is changed by a share of itself, but never to less than half.
   [[nodiscard]] int64_t varied(int64_t usual_ns, double share) const {
     return usual_ns + std::max(scaled(static_cast<double>(usual_ns) * share), -usual_ns / 2);
   }
 
+  // Returns how much earlier something ends: `draw`, from 0 to 1, times the lower of the two limits.
   [[nodiscard]] int64_t before_end(double draw, double max_ns, double max_share, int64_t transfer_ns) const {
     const double limit_ns = max_share * static_cast<double>(transfer_ns);
     return static_cast<int64_t>(draw * std::min(scale_ * max_ns, std::min(scale_, 1.0) * limit_ns));

@@ -29,21 +29,22 @@ constexpr int64_t later(int64_t time_ns, int64_t delay_ns) {
 struct Action {
   static constexpr int32_t kAll = -2;
   enum Flag : uint8_t {
-    kGrouped = 1,
+    kGrouped = 1,  // Its calls are between ncclGroupStart and ncclGroupEnd.
     kCapture = 2,  // It is captured into a graph, so nothing runs.
-    kReplay = 4,
+    kReplay = 4,   // It is launched by a graph, so the application makes no NCCL call.
     // The plugin finds its buffer full during this action.
     kLosesRecords = 8,
-    // The rings are not polled while this action runs.
+    // The host does not poll the GPU's progress while this action runs, so timestamps may be overwritten.
     kHoldsPoller = 16,
   };
 
-  int64_t host_ns = 0;  // The host's time before the call.
-  int64_t gpu_ns = 0;   // The GPU's time before NCCL's kernel, or the whole length of the application's kernel.
+  int64_t host_ns = 0;  // How long the host is busy before it makes the call.
+  int64_t gpu_ns = 0;   // How long the GPU computes before NCCL's kernel, or the length of the application's kernel.
   int32_t rank = 0;
-  int32_t member = kNone;
-  int32_t sync = kNone;  // An earlier action of the rank that the host waits for first, or kAll.
-  // The device waits for these earlier actions of the same rank.
+  int32_t member = kNone;  // The index of its MemberSpec: the communicator, and this rank's place in it.
+  int32_t sync = kNone;    // An earlier action of the rank that the host waits for first, or kAll for all.
+  // The device waits for these earlier actions of the same rank: the previous one on its stream, the previous one on
+  // its communicator, and one that it waits for as if through a CUDA event.
   int32_t after_stream = kNone;
   int32_t after_comm = kNone;
   int32_t after_event = kNone;
@@ -57,11 +58,11 @@ struct Action {
 struct Task {
   enum Flag : uint8_t {
     kSameStage = 1,   // It is in the same stage as the previous task.
-    kSameWork = 2,    // It shares one work with the previous task, on the channels that both use.
+    kSameWork = 2,    // It shares one work (see host/rings.h) with the previous task, on the channels that both use.
     kEager = 4,       // A send that fits the buffers, and does not wait for its receive.
     kStalls = 8,      // It starts, and never ends.
     kUncounted = 16,  // The device counts it as work and the host does not.
-    kToSelf = 32,
+    kToSelf = 32,     // A send or a receive whose peer is the rank itself.
     kSymmetric = 64,  // Its buffers are registered as symmetric memory.
   };
 
@@ -77,7 +78,7 @@ struct Task {
 
 // A collective, or a send with its receive.
 struct Match {
-  static constexpr size_t kLimits = 3;
+  static constexpr size_t kLimits = 3;  // The number of values that `limit` can have.
 
   int64_t transfer_ns = 0;  // The duration, counted from the arrival of the last rank.
   int64_t net_bytes = 0;    // The bytes that each channel sends over each link between nodes that it uses.
@@ -93,7 +94,8 @@ struct Match {
   int32_t n_drags = 0;
   uint8_t algo = 0;
   uint8_t proto = 0;
-  uint8_t limit = 0;  // What sets `data_ns`, as in `Limit` of sim/nccl_sim/model/cost.py.
+  // What sets `data_ns`: NVLink, the NIC or the channels. See `Limit` in sim/nccl_sim/model/cost.py.
+  uint8_t limit = 0;
 };
 
 // An extra delay on some channels of a match.
@@ -126,6 +128,7 @@ struct MemberSpec {
   host::Channels net_channels = 0;
   int32_t world_rank = 0;
   int32_t rank = 0;
+  // The ranks that it sends to and receives from on those channels.
   int32_t send_peer = 0;
   int32_t recv_peer = 0;
   bool is_profiled = false;

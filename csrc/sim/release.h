@@ -10,7 +10,9 @@
 
 namespace ncclprof::sim {
 
-// Says how NCCL reports and counts one task.
+// Says how NCCL reports and counts one task, which is one NCCL call. The GPU and the host each count the work on a
+// channel, and the GPU writes its times to the slot of a ring that its count names. If only one of them counts a task,
+// the host reads the wrong slots from then on.
 struct TaskRules {
   bool raises_events = true;  // If not, the GPU also writes no slot for it, and the host does not poll.
   bool gpu_counts = true;

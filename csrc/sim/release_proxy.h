@@ -62,6 +62,7 @@ class ReleaseProxy {
   // A task's base on each of its channels, in the order of the channels.
   using Bases = std::vector<uint64_t>;
 
+  // The host's wait for one task on one channel. `parent` is the task's handle, and `handle` is the channel event's.
   struct Poll {
     void* parent = nullptr;
     uint64_t base = 0;
@@ -86,12 +87,14 @@ class ReleaseProxy {
 
   Channel& channel_at(uint8_t number);
   Bases count(const Program& program, int32_t task);
+  // Returns the bases with which a task is polled, now that it is being enqueued.
   Bases take_bases(const Program& program, const Action& action, int32_t task);
   void advance(Counter& counter, uint64_t timestamp, bool has_channels) const;
   [[nodiscard]] bool has_reached(const Counter& counter, uint64_t base) const {
     return release_.has_slots() ? counter.ring.has(base) : counter.last_written >= base;
   }
 
+  // Raises the next event of a queue's first poll, if the GPU has got that far. Returns whether it did.
   template <class Events>
   bool step(const Events& events, uint8_t number, host::Fifo<Poll>& polls) {
     if (polls.empty()) {
@@ -126,7 +129,8 @@ class ReleaseProxy {
     --n_polls_;
   }
 
-  // The poller can be between its two reads of only one channel.
+  // Ends a poll whose work both started and ended between the poller's two reads, so that its start is never reported.
+  // The poller can be between its two reads of only one channel, so this ends at most one.
   template <class Events>
   void stop_without_start(const Events& events) {
     for (Channel& channel : channels_) {
@@ -144,8 +148,8 @@ class ReleaseProxy {
   std::deque<Channel> channels_;
   host::Fifo<Bases> eager_bases_;                   // The bases of tasks that were called and are not yet enqueued.
   std::unordered_map<int32_t, Bases> graph_bases_;  // The bases of captured tasks, by Task::graph.
-  bool latest_call_was_capture_ = false;
-  uint64_t n_polls_ = 0;
+  bool latest_call_was_capture_ = false;            // The communicator's latest call was captured into a CUDA graph.
+  uint64_t n_polls_ = 0;                            // The polls that have not ended.
   host::ProgressEngine::Counts counts_;
 };
 

@@ -16,7 +16,8 @@ bool is_range(int32_t first, int32_t count, size_t size) {
   return first >= 0 && count >= 0 && is_index(int64_t{first} + count, size + 1);
 }
 
-// Checks every index in a program, so that a mistake in Python cannot cause a read out of bounds here.
+// Checks the indexes that the scheduler uses unchecked, so that a mistake in Python does not cause a read out of bounds
+// here.
 void check(const Program& program, size_t n_ranks) {
   bool ok = true;
   for (size_t i = 0; i < program.actions.size(); ++i) {
@@ -164,16 +165,19 @@ class Scheduler::Pass {
     int32_t action = kNone;
     int32_t next = kNone;
   };
+  // The tasks of one match that have arrived so far.
   struct Rendezvous {
     int64_t last_arrival_ns = 0;
     int32_t n_arrived = 0;
     int32_t first_participant = kNone;
   };
 
+  // Returns when a host goes on, if it must wait until `awaited_ns`. A host that had to wait needs time to wake.
   [[nodiscard]] int64_t after_waiting(int64_t now_ns, int64_t awaited_ns, int32_t action) const {
     return awaited_ns <= now_ns ? now_ns : later(awaited_ns, timeline_->noise.wake_ns(action));
   }
 
+  // Returns the time that a host must wait for before an action, or kNever if that time is not known yet.
   [[nodiscard]] int64_t awaited_by(const Host& host, const Action& action) const {
     if (action.sync == Action::kAll) {
       return host.n_open == 0 ? host.device_done_ns : kNever;
@@ -333,6 +337,7 @@ class Scheduler::Pass {
     }
   }
 
+  // Ends a kernel, and lets the kernels and the host that wait for it go on.
   void end(int32_t index) {
     const Kernel& kernel = kernels_[index];
     timeline_->actions[index].end_ns = kernel.now_ns;

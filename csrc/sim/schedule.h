@@ -5,6 +5,8 @@
 // nothing can. Only then does it let the Network's time pass, up to the next end of a transfer, since when a
 // transfer ends depends on all that share its links. Whatever is left at the end has hung, and its times stay kNever.
 // No plugin is called here.
+//
+// sim/program.h explains programs, actions, tasks, matches and drags.
 #pragma once
 
 #include <cstdint>
@@ -38,6 +40,7 @@ struct Timeline {
   [[nodiscard]] int64_t extra_ns(int32_t task, host::Channels channels) const;
   // Returns the part of a channel's extra time that a rank's own sends to another node take.
   [[nodiscard]] int64_t extra_wire_ns(int32_t match, uint8_t channel, int32_t world_rank) const;
+  // Returns when a task ends on one channel, with all its delays, or kNever.
   [[nodiscard]] int64_t channel_end_ns(int32_t task, uint8_t channel) const;
   // Returns the index just past the last task of the stage that begins with `first`.
   [[nodiscard]] int32_t stage_end(const Action& action, int32_t first) const;
@@ -69,7 +72,7 @@ class Scheduler {
   Pace pace_;
   Network network_;
   uint64_t step_ = 0;
-  std::vector<int64_t> host_ns_;
+  std::vector<int64_t> host_ns_;  // When each rank's host ended the latest program, or kNever if it is stuck.
   // When each rank's GPU ended each of the last steps, oldest first.
   std::deque<std::vector<int64_t>> device_ns_;
 };

@@ -19,6 +19,7 @@ constexpr double kWireShare = 0.6;
 // The time of a flush, and also the time that the GPU takes to consume what has arrived.
 constexpr int64_t kHandOverNs = 500;
 
+// The times at which one step reaches each Transfer::Mark.
 using Marks = std::array<int64_t, 4>;
 
 // The steps of a transfer divide its time equally, from when all ranks have arrived until its channel ends.
@@ -26,8 +27,8 @@ struct StepTimes {
   int64_t start_ns;           // When this rank arrived.
   int64_t transfer_start_ns;  // kNever if a rank never arrives.
   int64_t step_ns;            // kNever if the channel never ends.
-  int64_t wire_ns;
-  bool waits_for_peer;
+  int64_t wire_ns;            // How long the data of one step is on the link.
+  bool waits_for_peer;        // True for a send or a receive, whose data cannot leave before the peer arrives.
 
   [[nodiscard]] int64_t begin_ns(int step) const {
     return step == 0 ? transfer_start_ns : later(transfer_start_ns, step_ns == kNever ? kNever : step * step_ns);

@@ -2,6 +2,9 @@
 //
 // The Scheduler gives only the start and the end of each task. A script fills in the details between them: each
 // channel's start and end, and the steps of each network transfer.
+//
+// sim/program.h explains tasks and stages, host/rings.h explains works, and host/proxy_events.h explains the steps and
+// marks of a transfer.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +27,7 @@ struct ScriptEntry {
   };
 
   int64_t time_ns;
-  uint64_t subject;  // A set of channels, or for kMark the index of a transfer.
+  uint64_t subject;  // A set of channels. For kMark, a transfer's index. For kAppend, 1 if the proxy polls channels.
   // Keeps entries with equal times in the order in which they were added.
   uint32_t order;
   Kind kind;
@@ -37,6 +40,7 @@ class Script {
   struct Stage {
     const Timeline* timeline;
     void* const* handles;  // The plugin's handles, indexed by task.
+    // The stage's tasks are those from `first` up to, but not including, `end`.
     int32_t first;
     int32_t end;
     int64_t append_ns;  // When the proxy thread takes the stage on.
@@ -46,6 +50,7 @@ class Script {
   // Adds an entry, unless its time is kNever.
   void add(int64_t time_ns, ScriptEntry::Kind kind, uint64_t subject = 0, int step = 0, host::Transfer::Mark mark = {});
   void add_works(const Stage& stage, bool self_has_channels);
+  // Adds one transfer for each task, channel and direction in which this rank's data crosses the network.
   void add_transfers(const Stage& stage, const MemberSpec& spec, int pid);
   void sort();
 

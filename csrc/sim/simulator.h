@@ -3,6 +3,9 @@
 // The ranks' calls and the members' polls wait in a priority queue, ordered by time. Another plugin gets them all
 // in that order. Our own plugin treats each rank as a separate process, so each rank has its own queue and is
 // played many operations at a time. That is twice as fast, since the rank's state stays in the cache.
+//
+// A program is one step of the job, and a member is one rank of one communicator. To "play" an event is to make its
+// calls to the plugin.
 #pragma once
 
 #include <array>
@@ -63,6 +66,7 @@ class Simulator {
   [[nodiscard]] const TransferTimes& transfer_times() const { return scheduler_.network().times(); }
 
  private:
+  // A rank's next action to play in one program.
   struct Cursor {
     std::shared_ptr<Playback> playback;
     int32_t action;
@@ -70,7 +74,7 @@ class Simulator {
   struct Rank {
     host::Fifo<Cursor> cursors;
     int64_t last_ns = 0;
-    bool is_due = false;
+    bool is_due = false;  // Its next call is in the queue.
   };
   // A time, and who acts then: a rank that calls, or the number of ranks plus the index of a member that polls.
   using QueuedEvent = std::pair<int64_t, uint32_t>;
