@@ -1,7 +1,8 @@
 // A malloc that makes a plugin's memory errors crash at once. It is preloaded while a plugin is being checked.
 //
-// Each block that the plugin's own code allocates gets separate pages, and ends just before an inaccessible page.
-// Its pages become inaccessible when it is freed, and are never reused. All other allocations go to glibc.
+// Each block that the plugin's own code allocates gets separate pages. Once its size is rounded up to 16 bytes, it ends
+// just before an inaccessible page. Its pages become inaccessible when it is freed, and are never reused. All other
+// allocations go to glibc, and so do the plugin's if they exceed the limits below.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -23,6 +24,7 @@ void __libc_free(void*);
 
 namespace {
 
+// The arena is the range of addresses that is reserved for guarded blocks.
 constexpr size_t kArenaBytes = size_t{1} << 31U;
 constexpr size_t kMaxBlockBytes = size_t{1} << 20U;
 // Each live block splits a mapping in three, and Linux allows a process 65,530 mappings.
@@ -30,14 +32,17 @@ constexpr int kMaxLiveBlocks = 20'000;
 constexpr size_t kAlignment = 16;
 
 std::atomic<char*> arena;
-std::atomic<size_t> used;
+std::atomic<size_t> used;  // The bytes of the arena that have been handed out.
 std::atomic<int> n_live;
+// The addresses of the plugin's code.
 std::atomic<uintptr_t> code_begin;
 std::atomic<uintptr_t> code_end;
 
 size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 size_t page_bytes() { return static_cast<size_t>(getpagesize()); }
+// Returns the size of the whole pages that hold a block and its header.
 size_t span_of(size_t bytes) { return rounded_up(rounded_up(bytes, kAlignment) + kAlignment, page_bytes()); }
+// Returns the block's size, which is stored in a header just before it.
 size_t& size_of(void* block) { return *reinterpret_cast<size_t*>(static_cast<char*>(block) - kAlignment); }
 
 bool is_guarded(const void* block) {
