@@ -31,6 +31,7 @@ namespace ncclprof::tape {
 namespace {
 
 constexpr size_t kMaxTapeBytes = size_t{1} << 30U;
+// `create_file` gives up after finding this many names taken.
 constexpr int kMaxNamesTried = 10'000;
 
 void warn(const std::string& message) {
@@ -78,7 +79,8 @@ class Recorder {
 
   void* start(void* context, const abi::Event& event) {
     std::unique_lock hold(lock_);
-    // Under PXN the numbers are another process's, and mean nothing to the plugin in this one.
+    // With PXN, NCCL's proxy thread also sends for ranks of other processes. The context and the parent of such a
+    // ProxyOp are that process's numbers, which mean nothing to the plugin in this one.
     const bool is_foreign = event.type == abi::kProxyOp && event.pid != pid_;
     abi::Event inner = event;
     inner.parent = is_foreign ? nullptr : handles_.original(event.parent);
@@ -87,7 +89,7 @@ class Recorder {
     // The line comes first, so that it is on the tape if the call never returns.
     void* handle = handles_.number(nullptr, file_ >= 0);
     write([&](Line line) { return line.start(context, handle, event); });
-    hold.unlock();  // At a capture, the plugin may wait for another thread's events.
+    hold.unlock();  // When a CUDA graph is captured, the plugin may wait for another thread's events.
     void* original = plugin_.with_caller([&](const auto& caller) { return caller.start_any(inner_context, inner); });
     hold.lock();
     return handle != nullptr ? handles_.set(handle, original) : original;
@@ -109,7 +111,7 @@ class Recorder {
     std::unique_lock hold(lock_);
     write([&](Line line) { return line.finalize(context); });
     void* inner = contexts_.original(context);
-    hold.unlock();  // The plugin may wait for its writer.
+    hold.unlock();  // The plugin may wait for the thread that writes its trace.
     plugin_.with_caller([&](const auto& caller) { caller.finalize(inner); });
   }
 
@@ -118,6 +120,7 @@ class Recorder {
   // confused.
   class HandleTable {
    public:
+    // Returns a new number for a value. Once the tape has ended, it returns the value itself.
     void* number(void* original, bool is_recording) {
       if (!is_recording) {
         return original;
@@ -125,6 +128,7 @@ class Recorder {
       originals_.push_back(original);
       return reinterpret_cast<void*>(originals_.size() - 1);  // NOLINT(performance-no-int-to-ptr)
     }
+    // Fills in the value of a number that was given out before the plugin had returned that value.
     void* set(void* number, void* original) {
       originals_[reinterpret_cast<uintptr_t>(number)] = original;
       return number;
@@ -138,6 +142,7 @@ class Recorder {
     std::vector<void*> originals_{nullptr};
   };
 
+  // Appends the line that `format` builds, and ends the tape if that fails. The caller holds the lock.
   template <class Format>
   void write(Format format) {
     if (file_ < 0) {
@@ -163,13 +168,15 @@ class Recorder {
   std::mutex lock_;
   HandleTable contexts_;
   HandleTable handles_;
-  std::map<long, int> threads_;
+  std::map<long, int> threads_;  // From the kernel's thread id to the thread's number on the tape.
 };
 
 // It is never destroyed, because NCCL's threads may call while the process exits.
 std::atomic<Recorder*> recorder;
 std::mutex recorder_lock;
 
+// The child of a fork starts a tape of its own at its next init. It gets a new lock, because the old one may be held by
+// a thread that does not exist in the child.
 [[gnu::constructor]] void on_load() {
   pthread_atfork(nullptr, nullptr, [] {
     recorder = nullptr;

@@ -24,6 +24,7 @@ size_t sequence_length(std::string_view text) {
   return length >= 2 && length <= 4 && code >= kMinCodePoint[length] && code < 0x110000 && !is_surrogate ? length : 0;
 }
 
+// Returns the text as a JSON string. A byte that is not valid UTF-8 becomes the character with the same number.
 std::string quoted(std::string_view text) {
   std::string out = "\"";
   while (!text.empty()) {

@@ -1,4 +1,5 @@
-// Formats NCCL's calls as the lines of a tape. examples/tapes/README.md describes the format.
+// Formats NCCL's calls as the lines of a tape: a log with one line of JSON for each call to the profiler plugin.
+// examples/tapes/README.md describes the format.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +11,8 @@
 
 namespace ncclprof::tape {
 
-// Builds one line, which is a JSON object. Every context, handle and parent must already be one of the tape's
-// numbers.
+// Builds one line, which is a JSON object. Every context, handle and parent must already have been replaced by the
+// small number that stands for it on the tape.
 class Line {
  public:
   Line(int version, int64_t time_ns, int thread) : version_(version), time_ns_(time_ns), thread_(thread) {}
@@ -33,6 +34,8 @@ class Line {
   Line& pointer(const char* key, const void* value) { return number(key, reinterpret_cast<uintptr_t>(value)); }
   Line& text(const char* key, const char* value);
   Line& stamp(uint64_t cpu_ns);
+  // `add_details` adds the fields that depend on the event's type. It uses `add_call` for those that describe the
+  // application's call, and `add_task` for those of a Coll or P2p event.
   void add_call(const abi::Event& event);
   void add_task(const abi::Event& event);
   void add_details(const abi::Event& event);
