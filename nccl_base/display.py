@@ -49,6 +49,7 @@ def _cut(text: str, max_characters: int) -> str:
 
 
 def _is_table(value: Any) -> bool:
+    """Tell whether a value is a list of dataclasses, which is shown with a row for each."""
     return isinstance(value, list | tuple) and bool(value) and dataclasses.is_dataclass(value[0])
 
 
@@ -102,6 +103,7 @@ def _cell(value: Any, tag: str = "td", side: str = "left") -> str:
 
 
 def _table(columns: Sequence[str], first_rows: Sequence[Sequence[Any]], n_rows: int) -> str:
+    """Return an HTML table of `first_rows`, with a footer that says there are `n_rows` in all."""
     sides = [
         "right" if any(isinstance(row[index], Number) for row in first_rows) else "left"
         for index in range(len(columns))
@@ -127,7 +129,7 @@ def _in_reading_order(fields: Mapping[str, Any]) -> list[str]:
 
 
 def _list_html(results: Sequence[Any]) -> str:
-    """Return a row for each result. A column that is empty in all the rows shown is left out."""
+    """Return a table with a row for each result, without the columns that are empty in all."""
     rows = [_fields(result) for result in results[:MAX_ROWS]]
     columns = [
         name

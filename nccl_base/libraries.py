@@ -22,12 +22,15 @@ def plugin_path() -> Path:
 
 
 def tape_recorder_path() -> Path:
+    """Return the path of the plugin that records NCCL's calls, so that they can be replayed."""
     return _find_library("nccl_prof", "libnccl-profiler-tape.so")
 
 
 def cuda_stand_ins_path() -> Path:
+    """Return the path of the CUDA stubs that let NVIDIA's plugins run with no GPU."""
     return _find_library("nccl_sim", "libcuda-stand-ins.so")
 
 
 def guarded_heap_path() -> Path:
+    """Return the path of the malloc that makes a plugin's memory errors crash at once."""
     return _find_library("nccl_sim", "libguarded-heap.so")

@@ -74,7 +74,7 @@ def world(needed_by: str) -> Any:
 
 
 def is_non_root_rank() -> bool:
-    """Tell whether this process has joined an MPI job as a rank other than 0, which prints."""
+    """Tell whether this process is an MPI rank other than 0. Only rank 0 should print."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         return False

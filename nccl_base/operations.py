@@ -26,6 +26,7 @@ class Op(str, Enum):
 
     @property
     def is_rooted(self) -> bool:
+        """Tell whether the call names a root rank."""
         return self in (Op.BROADCAST, Op.REDUCE)
 
 

@@ -19,7 +19,8 @@ _JOB_VARIABLES = (
     "OMPI_MCA_ess_base_jobid",
 )
 _USER_VARIABLES = ("SLURM_JOB_USER", "USER", "LOGNAME")
-_MAX_VALUE_BYTES = 80  # All three values then fit in one file name, which may have 255 bytes.
+# Each placeholder's value is cut to this, so that all three fit in a file name of 255 bytes.
+_MAX_VALUE_BYTES = 80
 
 
 def _first_set(variables: tuple[str, ...]) -> str | None:

@@ -1,4 +1,4 @@
-"""Says what the signals that a job may get stand for."""
+"""Lists the signals that cancel a job."""
 
 import signal
 

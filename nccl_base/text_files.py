@@ -18,7 +18,7 @@ REPLACEMENT = "\ufffd"
 WINDOWS_1252 = "cp1252"
 _DEFAULT_ENCODING = "utf-8-sig"  # UTF-8, with or without a byte-order mark.
 
-# JSON must be in one of these.
+# JSON must be in one of these encodings.
 _UNICODE = (
     "utf-8",
     "utf-8-sig",

@@ -1,4 +1,7 @@
-"""Recognizes and creates trace folders, and adds files to one only when they are complete."""
+"""Recognizes and creates trace folders, and adds files to one only when they are complete.
+
+A *trace* is a folder of the files that the plugin writes. A *run* is one execution of a job.
+"""
 
 import contextlib
 import os

@@ -41,6 +41,7 @@ def _parse_quantity(value: str | float, units: dict[str, int], what: str, exampl
 
 
 def parse_bytes(value: str | float) -> int:
+    """Parse a size such as "64KiB" into bytes. A bare K, M or G is a power of 1024."""
     return _parse_quantity(value, _BYTES_PER_UNIT, "a size", "4096, 64KiB, 25M or 1GB")
 
 
@@ -50,6 +51,7 @@ def parse_ns(value: str | float) -> int:
 
 
 def parse_ranks(text: str) -> list[tuple[int, int]]:
+    """Parse text such as "0,4-7" into inclusive ranges of ranks."""
     return parse_ranges(text, "ranks", _MAX_RANK)
 
 
@@ -110,7 +112,10 @@ def named_ranks(ranks: Iterable[int]) -> str:
 
 
 def format_nccl_version(code: int) -> str:
-    """Format a number from ncclGetVersion, as in "2.28.9". The number gained a digit at 2.9."""
+    """Format a number from ncclGetVersion, as in "2.28.9".
+
+    Up to NCCL 2.8 the major version is multiplied by 1,000, and from 2.9 on by 10,000.
+    """
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"
 

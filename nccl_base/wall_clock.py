@@ -19,6 +19,7 @@ def format_wall_clock(unix_ns: int) -> str:
 
 
 def is_wall_clock(value: object) -> bool:
+    """Tell whether a value begins like a time of day or a date, and so is not a duration."""
     return isinstance(value, str) and _WALL_CLOCK.match(value) is not None
 
 
@@ -27,7 +28,11 @@ def _unix_ns(moment: datetime) -> int:
 
 
 def _on_the_right_day(of_day: time, first_unix_ns: int, last_unix_ns: int) -> int:
-    """Return the latest such time within a run, or else the one that is nearest to it."""
+    """Give a time of day the date that fits a run, and return it in Unix nanoseconds.
+
+    If the run passed that time more than once, the latest is chosen. If it never did, the nearest
+    is.
+    """
     last_day = datetime.fromtimestamp(last_unix_ns / 1e9, of_day.tzinfo).date()
     days = (last_day + timedelta(days=shift) for shift in (1, 0, -1))
     times_ns = [_unix_ns(datetime.combine(day, of_day)) for day in days]
