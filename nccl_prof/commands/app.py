@@ -42,7 +42,10 @@ app = Typer(
 
 
 def _add_command(name: str, function: Callable[..., None], **options: Any) -> None:
-    """Add a command. The list of commands would cut its summary short, unless that is given."""
+    """Add a command, with the first line of its docstring as its summary in `--help`.
+
+    Typer would cut the summary short if it were not passed explicitly.
+    """
     summary = (function.__doc__ or "").partition("\n")[0]
     app.command(name, short_help=summary, **options)(function)
 
@@ -84,14 +87,15 @@ def _options(
     ] = False,
 ) -> None:
     """A profiler for NCCL: how long each collective takes, channel by channel."""
-    # NumPy starts threads for matrices, which spin for a while. No analysis needs them. A command
-    # that starts a job must not change that job's environment.
+    # NumPy's OpenBLAS starts threads that busy-wait for a while, and no analysis needs them. Only
+    # the read-only commands turn them off, because a job that we start would inherit the variable.
     if context.invoked_subcommand in _READ_ONLY_COMMANDS:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def main() -> None:
+    """Run the program. An expected error prints one message, and exits with status 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -102,6 +106,7 @@ def main() -> None:
         from nccl_prof.reporters.terminal import harmless
 
         message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
+        # Under MPI, only one rank prints an error that all of them have.
         if not isinstance(error, ToldElsewhereError):
             print("error: " + harmless(message, keep="\n"), file=sys.stderr)
         sys.exit(2)

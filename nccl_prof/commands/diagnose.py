@@ -1,4 +1,7 @@
-"""The command `diagnose`."""
+"""The command `diagnose`.
+
+The *gate* is the check that --fail-on asks for. It makes the command exit with status 1, as for CI.
+"""
 
 import gc
 from collections.abc import Callable
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 
 def _parse_kinds(words: list[str], known: tuple[str, ...]) -> set[str]:
+    """Return the kinds of finding that the values of --fail-on name. "any" means all of them."""
     kinds = {kind.strip().lower().replace("-", "_") for word in words for kind in word.split(",")}
     if unknown := kinds - {*known, "any"}:
         raise nccl_prof.Error(
@@ -51,6 +55,7 @@ def _fail(trace: "nccl_prof.Trace", why: str) -> NoReturn:
 
 
 def _apply_gate(result: "Diagnosis", gated: set[str], fail: Callable[[str], NoReturn]) -> None:
+    """Exit with 1 if a kind in `gated` was found. Call `fail` if one could not be checked."""
     from nccl_prof.diagnosis.findings import unchecked_kinds
     from nccl_prof.diagnosis.registry import KINDS
 
@@ -100,12 +105,14 @@ def diagnose(
     from nccl_prof.reporters.latency import show_findings
 
     gated = _parse_kinds(fail_on or [], KINDS)
-    is_whole = not (step or region or since or until or last or mpi)
+    is_unfiltered = not (step or region or since or until or last or mpi)
     if has_only_summaries(Path(trace)):
-        past = show_from_summaries(trace, run, not is_whole, limit, format, is_report=False)
+        past = show_from_summaries(trace, run, not is_unfiltered, limit, format, is_report=False)
         _apply_gate(past, gated, fail_gate)
         return
-    if is_whole and (gated <= {"hang"} or gated == set(KINDS)):
+    # A large trace that ends in a hang can be diagnosed from its end alone. That checks for nothing
+    # else, so it is not tried if --fail-on asks for particular other kinds.
+    if is_unfiltered and (gated <= {"hang"} or gated == set(KINDS)):
         reading = prepare_to_read(name, memory_limit)
         gc.disable()  # Nearly all of the many objects that this makes stay alive until it ends.
         stopped = hang_at_end(Path(trace), run, hang_timeout, reading["names"] or {})

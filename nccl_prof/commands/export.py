@@ -15,6 +15,7 @@ To = Enum("To", {name: name for name in FORMATS})  # type: ignore[misc]
 
 
 def _help(option: ExportOption, text: str) -> str:
+    """Return an option's help, with the names of the formats that take it in front."""
     return f"{', '.join(formats_with(option))}: {text}"
 
 

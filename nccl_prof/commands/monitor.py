@@ -54,6 +54,7 @@ def _log(text: str) -> None:
 
 
 def _run_hook(command: str, news: "News") -> None:
+    """Run the --on-finding command, and give it a job's new findings as JSON on stdin."""
     from nccl_prof.launch.hooks import run_hook
     from nccl_prof.reporters.as_json import write_object
 

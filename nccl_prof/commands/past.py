@@ -1,4 +1,7 @@
-"""Lets `report` and `diagnose` answer from the summaries, if a folder's trace is gone."""
+"""Lets `report` and `diagnose` answer from the summaries, if a folder's trace is gone.
+
+*Summaries* are the small records of a job that `monitor` writes, and that outlive its trace.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +16,10 @@ if TYPE_CHECKING:
 def show_from_summaries(
     folder: str, run: int | None, has_filters: bool, limit: int, format: Format, is_report: bool
 ) -> "Diagnosis":
+    """Print and return the diagnosis that a folder's summaries give.
+
+    With `is_report`, the JSON has the diagnosis under a key, as the JSON of `report` does.
+    """
     from nccl_prof.reporters.past import show_past
     from nccl_prof.summaries.diagnosis import diagnosis_of, past_of_folder
 

@@ -21,7 +21,8 @@ from nccl_prof.commands.options import (
 if TYPE_CHECKING:
     from nccl_prof.sql.database import Session
 
-# A query prints every note but these, so that the user learns if the trace is not whole.
+# A *note* is a warning about the trace's data. A query prints all kinds but these, so that the user
+# learns if a part of the trace is missing.
 _QUIET_NOTES = ("untimed", "unfinished", "plugin_warning")
 
 

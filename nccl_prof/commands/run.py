@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nccl_prof.reporters.terminal import Terminal
 
 
+# `RunCommand` skips the word after each of these. It must list every option of `run` with a value.
 _OPTIONS_WITH_VALUES = (
     "-o",
     "--output",
@@ -34,6 +35,7 @@ class RunCommand(TyperCommand):
     """Lets --gpu-metrics be given without a value, which Typer does not support."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Give a bare --gpu-metrics its default value. The job's own arguments are left alone."""
         index = 0
         while index < len(args) and args[index].startswith("-") and args[index] != "--":
             if args[index] == "--gpu-metrics" and not _starts_with_metrics(args[index + 1 :]):
@@ -114,6 +116,7 @@ def _print_to_stderr(result: object, format: Format, draw: Callable[["Terminal"]
 
 
 def _tell_of_hang(diagnosis: "Diagnosis", format: Format, command: str | None) -> None:
+    """Print the diagnosis of a job that has hung, and run the --on-hang command if there is one."""
     from nccl_prof.launch.hooks import run_hook
     from nccl_prof.reporters.findings import show_finding, show_last_calls
 

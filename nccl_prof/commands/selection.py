@@ -35,7 +35,7 @@ class Selection:
     mpi: options.MpiOption = False
 
     def open(self, only_the_stretch: bool = False) -> "nccl_prof.Trace":
-        """Open the trace. With `only_the_stretch`, --since and --until narrow what is read."""
+        """Open the trace. With `only_the_stretch`, read only the time from --since to --until."""
         return options.read_trace(
             self.trace,
             last=self.last,

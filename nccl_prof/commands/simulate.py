@@ -169,6 +169,7 @@ def simulate(
 
 
 def _parse_assignments(texts: list[str] | None, option: str, example: str) -> dict[str, str]:
+    """Parse an option's KEY=VALUE arguments. `option` and `example` are for the error message."""
     values = {}
     for text in texts or ():
         key, _, value = (part.strip() for part in text.partition("="))

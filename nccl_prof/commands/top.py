@@ -29,7 +29,7 @@ def top(
     with contextlib.suppress(KeyboardInterrupt):
         for snapshot in nccl_prof.top(trace, window=window, interval=interval):
             if is_live and format is Format.TABLE:
-                print("\x1b[H\x1b[J", end="")
+                print("\x1b[H\x1b[J", end="")  # This clears the screen.
             show(snapshot, format, partial(show_snapshot, now=snapshot))
             if not is_live:
                 break
