@@ -11,6 +11,7 @@ SCHEMA_VERSION = 1
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that the `json` module cannot encode by itself."""
     if dataclasses.is_dataclass(value):
         return vars(value)
     if isinstance(value, Decimal):
@@ -28,6 +29,7 @@ def _finite(value: Any) -> Any:
 
 
 def write_object(result: object, file: TextIO) -> None:
+    """Write a dataclass or a dict as one line of JSON, with the schema's version added."""
     fields = result if isinstance(result, dict) else vars(result)
     print(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, default=_plain), file=file)
 

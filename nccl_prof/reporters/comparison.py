@@ -11,6 +11,7 @@ _VERDICTS = {
     "same": "within noise",
     "too_few": "too few calls",
 }
+# These replace the verdicts for the rows that count calls or bytes, and are not times.
 _OF_COUNTS = {"slower": "more", "faster": "fewer", "same": ""}
 _MEASURES = {
     "step_ns": "time",
@@ -24,6 +25,7 @@ _MEASURES = {
 
 
 def _show_changes(terminal: Terminal, rows: list[Change], limit: int) -> None:
+    """Print a table of operations or of channels, with those that changed first."""
     shown = sorted(rows, key=lambda row: row.verdict not in ("slower", "faster"))[: limit or None]
     terminal.blank()
     terminal.table(
@@ -71,6 +73,7 @@ def _show_steps(terminal: Terminal, rows: list[StepChange]) -> None:
 
 
 def _step_verdict(rows: list[StepChange]) -> str:
+    """Return a sentence on the step time, or "". Row 0 is its median, and row 1 its mean."""
     if not rows or rows[0].verdict == "too_few":
         return ""
     if rows[0].verdict == "same" and rows[1].verdict == "slower":
@@ -94,6 +97,7 @@ def show_comparison(terminal: Terminal, result: Comparison, limit: int) -> None:
         ),
         "bold",
     )
+    # The *gate* is the check that --fail-over asks for, which decides the exit status.
     if result.fail_over is not None:
         what = "nothing" if result.passed else "something"
         how = f"{what} is over {result.fail_over * 100:g}% slower"

@@ -1,10 +1,11 @@
-"""Prints findings to a terminal."""
+"""Prints findings to a terminal. A *finding* is one fault that the diagnosis found."""
 
 from nccl_base.units import format_ns, format_ranks
 from nccl_prof.diagnosis.findings import Diagnosis, Finding, RankGroup, cost_of, verdict_of
 from nccl_prof.reporters.terminal import MISSING, Column, Terminal
 
 _MAX_RANK_GROUPS = 8
+# A list of ranks with more characters than this is shortened to "3 and 40 more".
 _MAX_RANKS_TEXT = 18
 
 

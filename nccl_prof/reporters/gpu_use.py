@@ -13,6 +13,7 @@ _MAX_ROWS = 6
 def show_gpu_use(
     terminal: Terminal, rows: Sequence[OperationLatency], stalls: Sequence[Stalls], limit: int
 ) -> None:
+    """Print the metrics of the operations that took most time. A `limit` of 0 shows them all."""
     measured = sorted(
         (row for row in rows if row.gpu_metrics), key=lambda row: -(row.total_ns or 0)
     )

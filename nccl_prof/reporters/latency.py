@@ -1,4 +1,9 @@
-"""Prints the results of `report` and `channels` to a terminal."""
+"""Prints the results of `report` and `channels` to a terminal.
+
+A *family* is a set of communicators that do the same thing for different ranks, such as all the
+tensor-parallel groups. A *finding* is a fault that the diagnosis found, and a *note* is a warning
+about the trace's data. Everywhere, a `limit` of 0 means no limit.
+"""
 
 import shlex
 from collections import defaultdict
@@ -33,16 +38,18 @@ _CLOCKS = {
     "unmarked": "Times are from the GPU's clock or the host's",
     "none": "Nothing could be timed",
 }
-# So that a trace with many sizes still fits on a screen or two.
+# `channels` prints a table for only this many operations, so that it fits on a screen or two.
 _MAX_OPERATIONS = 6
-# If fewer of a row's calls than this were timed, it shows both numbers.
+# If less than this share of a row's calls were timed, the row shows "timed/all" for its calls.
 _MIN_TIMED_SHARE = 0.9
 # From these widths on, a terminal has room for more columns.
 _WIDE_CHANNELS = 90
 _WIDE_REPORT = 110
+# A report shows only this many findings, and refers to `diagnose` for the rest.
 _REPORT_FINDINGS = 3
 # These are the rows that a report shows by default: by family, and by communicator.
 _FAMILY_ROWS, _DETAILED_ROWS = 16, 40
+# These limit the summary at the end of `run` or `bench`. The second also limits its GPU metrics.
 _SUMMARY_ROWS = 20
 _SUMMARY_CHANNELS = 4
 
@@ -66,6 +73,7 @@ def _share(fraction: float | None, sign: str = "") -> str:
 
 
 def _size(row: Latency) -> str:
+    """Format a row's size. If the row covers several sizes, give "<=" and the largest."""
     if row.bytes is None:
         return MISSING
     return ("<=" if row.min_bytes != row.bytes else "") + format_bytes(row.bytes)
@@ -80,6 +88,7 @@ def _calls(row: Latency | FamilyLatency) -> str:
 
 
 def _partly_timed(rows: Sequence[Latency | FamilyLatency]) -> str:
+    """Return the sentence that explains "a/b" in the column of calls, or "" if no row has that."""
     if any(map(_is_partly_timed, rows)):
         return " Where calls is a/b, only a of the b calls have a trusted time."
     return ""
@@ -96,11 +105,14 @@ def _clock(rows: Sequence[Latency]) -> str:
 
 
 def _source(clock: str, overview: Overview) -> str:
+    """Return the sentence that says where the times came from, without its full stop."""
     device = {"simulation": "the simulated GPU's", "live-cpu": "the CPU's"}.get(overview.source)
     return _CLOCKS[clock].replace("the GPU's", device or "the GPU's")
 
 
 def _statistics(rows: Sequence[Latency], clock: str) -> list[Column]:
+    """Return the columns calls, p50, p90, p99, max and queued, in that order."""
+
     def column(title: str, cell: Callable[[Latency], str]) -> Column:
         return Column(title, [cell(row) for row in rows])
 
@@ -119,12 +131,14 @@ def _statistics(rows: Sequence[Latency], clock: str) -> list[Column]:
 
 
 def _label_columns(rows: Sequence[Latency], label: str) -> list[Column]:
+    """Return a column for the label "step" or "region", or no column if no row has that label."""
     values = [getattr(row, label) for row in rows]
     cells = [MISSING if value is None else str(value) for value in values]
     return [Column(label, cells, left=label == "region")] if set(values) != {None} else []
 
 
 def _show_notes(terminal: Terminal, overview: Overview, told: Sequence[str] = ()) -> None:
+    """Print the notes, except for the messages in `told`, which the findings have covered."""
     for note in overview.notes:
         if note.message not in told:
             terminal.paragraph(note.message, "yellow", label="! ")
@@ -143,9 +157,14 @@ def show_findings(
     with_quality: bool = True,
     layout: str = "",
 ) -> None:
-    """Print the findings first, and then the notes that they do not already cover."""
+    """Print the findings first, and then the notes that they do not already cover.
+
+    `layout` is a sentence on the job's shape, which is added to the headline. Without
+    `with_quality`, findings about the data's quality are left out, and their notes are printed.
+    """
     terminal.paragraph(f"{headline(overview)} {layout}".strip(), "bold")
     show_diagnosis(terminal, diagnosis, limit, with_quality)
+    # A finding about the data's quality repeats the first of its notes.
     told = [n for f in diagnosis.findings if with_quality for n in f.evidence.get("notes", [])[:1]]
     if any(finding.kind == "hang" for finding in diagnosis.findings):
         told += [note.message for note in overview.notes if note.kind == "unfinished"]
@@ -170,6 +189,7 @@ def _costliest(rows: list[_Row], limit: int) -> list[_Row]:
 
 
 def _show_operations(terminal: Terminal, operations: list[OperationLatency], limit: int) -> None:
+    """Print a row for each size, under a heading for each communicator and function."""
     rows = _costliest(operations, limit)
     terminal.blank()
     clock = _clock(rows)
@@ -201,6 +221,7 @@ def _show_operations(terminal: Terminal, operations: list[OperationLatency], lim
 
 
 def _show_hidden(terminal: Terminal, hidden: int, rows: Sequence[Latency | FamilyLatency]) -> None:
+    """Say how many rows the limit has left out, if any."""
     if hidden:
         which = " that took less time" if any(row.timed for row in rows) else ""
         terminal.paragraph(f"... and {hidden:,} more{which}; report --limit 0 shows all.")
@@ -279,6 +300,11 @@ def show_report(
 def _show_operation_channels(
     terminal: Terminal, by_rank: list[ChannelLatency], across: list[ChannelLatency], limit: int
 ) -> None:
+    """Print one operation's table of channels.
+
+    `by_rank` has a row for each rank and channel, the slowest first. `across` has a row for each
+    channel, over all ranks.
+    """
     first, is_cut = by_rank[0], 0 < limit < len(by_rank)
     algorithm = f", {_algorithm(first)}" if first.algo else ""
     cut = f": the slowest {limit} of {len(by_rank):,}" if is_cut else ""

@@ -1,4 +1,4 @@
-"""Prints what the summaries say of a job whose trace is gone."""
+"""Prints what is known of a job whose trace is gone, from the summaries that `monitor` kept."""
 
 import numpy as np
 

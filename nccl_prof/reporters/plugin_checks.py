@@ -1,4 +1,7 @@
-"""Prints the result of `check-plugin` to a terminal."""
+"""Prints the result of `check-plugin` to a terminal.
+
+A failed check may leave a *tape*: a recording of its calls to the plugin, which can be replayed.
+"""
 
 import shlex
 from collections import Counter

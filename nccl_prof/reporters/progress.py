@@ -15,6 +15,7 @@ class ProgressBar:
         self._bar: Progress | None = None
 
     def __call__(self, what: str, done: int, n_items: int) -> None:
+        """Report that `done` of `n_items` are finished. `what` is the bar's label."""
         if done >= n_items:
             self.clear()
         elif self._bar is not None:

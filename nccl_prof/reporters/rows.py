@@ -23,13 +23,17 @@ def _columns(names: list[str], batch: Batch) -> list[Column]:
 
 
 def _lined_up(column: Column, previous: Column) -> Column:
-    """Return a column that is at least as wide as the one above it, and aligned the same way."""
+    """Widen a batch's column to at least the width of the same column in the previous batch.
+
+    It is aligned to the right if either batch held numbers. Its blank title carries the width.
+    """
     width = max(cell_len(harmless(cell)) for cell in (previous.title, *previous.cells))
     return Column(" " * width, column.cells, left=previous.left and column.left)
 
 
 def show_rows(terminal: Terminal, stream: RowStream) -> None:
     """Print a table. The first batch sets the columns' widths, and later ones can widen them."""
+    # The result of EXPLAIN is a drawing of the query's plan, and is printed as it is.
     if stream.columns[-1:] == ["explain_value"]:
         for line in "".join(row[-1] for row in chain(*stream.batches)).splitlines():
             terminal.line(line)

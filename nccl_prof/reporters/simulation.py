@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nccl_sim.engine.simulate import Live, Simulated
     from nccl_sim.model.predict import Predicted
 
+# These are the words for the ways in which a case can lie outside a machine's calibration.
 _OUTSIDE = {"op": "operation", "nodes": "nodes", "gpus_per_node": "GPUs a node", "bytes": "size"}
 _RESOURCES = {
     "nvlink": "NVLink",
@@ -68,6 +69,7 @@ def _describe_bottleneck(bottleneck: Bottleneck) -> str:
 
 
 def _show_live(terminal: Terminal, live: Live) -> None:
+    """Print what `simulate --live` checked and sent, and where its times came from."""
     whose = "the GPU's" if live.is_gpu else "the CPU's"
     clock = (
         "own timer, which its kernels wrote to the rings."
@@ -84,6 +86,7 @@ def _show_live(terminal: Terminal, live: Live) -> None:
 
 
 def _describe_rerun(result: Simulated, recorded_ns: int, release: str) -> str:
+    """Compare a recorded trace's duration with that of its simulation, and say what was changed."""
     places, changes = [], []
     if result.nodes is not None:
         places.append(counted(result.nodes, "node"))

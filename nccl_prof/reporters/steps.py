@@ -1,4 +1,9 @@
-"""Prints a job's shape, and where its steps go, to a terminal."""
+"""Prints how a job is parallelised, and where the time of a training step goes.
+
+A *family* is a set of communicators that do the same thing for different ranks, such as all the
+tensor-parallel groups. A rank's *own time* (`own_ns`) is the part of a step in which none of its
+NCCL kernels runs. It is printed as "compute and host".
+"""
 
 from nccl_base.units import counted, format_ns
 from nccl_prof.analysis.job_shape import JobShape
@@ -24,6 +29,7 @@ def _total_ns(row: FamilyTime) -> int | None:
 
 
 def _remark(row: FamilyTime) -> str:
+    """Return text such as "120 GB/s, 85% of expected, overlaps compute"."""
     remarks = []
     if (measured := row.busbw_gb_per_s) is not None:
         digits = 0 if measured >= 9.95 else 2

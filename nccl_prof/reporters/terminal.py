@@ -9,11 +9,14 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-MISSING = "-"
+MISSING = "-"  # A table shows this for a value that is not known.
 
 
 def harmless(text: str, keep: str = "") -> str:
-    """Spell out control characters, so that none can move the cursor or set a colour."""
+    """Escape control characters, so that none can move the cursor or set a colour.
+
+    The characters in `keep` stay as they are.
+    """
     if text.isprintable():
         return text
     return "".join(
@@ -28,7 +31,7 @@ def harmless(text: str, keep: str = "") -> str:
 class Column:
     title: str
     cells: Sequence[str]
-    left: bool = False
+    left: bool = False  # Whether to align it to the left, and not to the right.
 
 
 class Terminal:
@@ -61,7 +64,10 @@ class Terminal:
         self.line(indent + line, style)
 
     def layout(self, columns: Sequence[Column]) -> list[str]:
-        """Return the heading and then each row. The columns close up if that makes them fit."""
+        """Return the heading and then each row, as padded lines.
+
+        Columns are two spaces apart, or one if the table would otherwise be too wide.
+        """
         padded = []
         for column in columns:
             cells = [harmless(cell) for cell in (column.title, *column.cells)]
