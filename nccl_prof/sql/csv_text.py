@@ -40,7 +40,10 @@ def _line(fields: list[str]) -> str:
 
 
 def select_heading(columns: Iterable[str]) -> str:
-    """Return a query for the first line. With PIVOT, even the names can come from a trace."""
+    """Return a query for the CSV's first line.
+
+    The column names are made safe too, because with PIVOT they can be text from a trace.
+    """
     return f"SELECT {_line([_field(quoted(name), 'VARCHAR') for name in columns])}"
 
 

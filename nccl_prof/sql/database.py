@@ -1,4 +1,9 @@
-"""Serves a trace's windows as SQL tables. A large trace's are kept in temporary Parquet files."""
+"""Serves a trace as SQL tables. A large trace's rows are kept in temporary Parquet files.
+
+A trace is read one *window* at a time, which is a batch of its operations. The *large tables*, such
+as `ops` and `channels`, grow with the trace, and are stored window by window. The *small tables*,
+such as `workers` and `comms`, come from its metadata. `schema` defines both.
+"""
 
 import json
 import os
@@ -26,11 +31,13 @@ _MAX_THREADS = 8
 
 
 def quoted(text: object) -> str:
+    """Return text as an SQL string literal."""
     return "'" + str(text).replace("'", "''") + "'"
 
 
 def path_list(files: list[Path]) -> str:
-    # DuckDB would take these characters for a pattern.
+    """Return an SQL list of exactly these files."""
+    # DuckDB would take these characters for a glob pattern.
     literal = {ord(character): f"[{character}]" for character in "[*?"}
     return f"[{', '.join(quoted(str(file).translate(literal)) for file in files)}]"
 
@@ -41,7 +48,9 @@ def parquet_scan(files: list[Path]) -> str:
 
 
 def connect(**settings: str | int) -> Connection:
+    """Open a database in memory that installs no extension and prints no progress bar."""
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, **settings})
+    # Otherwise, a query could read one of our Python variables as if it were a table.
     connection.execute("SET python_enable_replacements = false")
     # In Jupyter without ipywidgets, DuckDB has no progress bar, and refuses even to turn it off.
     with suppress(duckdb.InvalidInputException):
@@ -65,12 +74,13 @@ def with_clear_errors() -> Iterator[None]:
 class StoredWindow:
     """Holds one window's large tables, each as arrays or as a file. Empty ones are left out."""
 
-    texts: Mapping[int, str | None]
+    texts: Mapping[int, str | None]  # The names that its rows refer to by number.
     arrays: dict[str, Columns]
     files: dict[str, Path] = field(default_factory=dict)
 
 
 def _tables_of(window: Window) -> dict[str, Columns]:
+    """Return a window's rows of each large table, with the columns and types of `ARRAYS`."""
     ops, first_op = window.ops, window.first_op
     if first_op + len(ops) > _MAX_OPS:
         raise Error(f"SQL takes at most {_MAX_OPS:,} operations. Open the trace's end with --last.")
@@ -86,6 +96,7 @@ def _tables_of(window: Window) -> dict[str, Columns]:
     stored: dict[str, Columns] = {}
     for table, columns in tables.items():
         if n_rows(columns):
+            # `row` is an operation's place in this window, and `op` its place in the trace.
             row = columns.get("row")
             op = {} if row is None else {"op": np.where(row >= 0, first_op + row, UNKNOWN)}
             types = ARRAYS[table].items()
@@ -117,7 +128,7 @@ class Store:
         for table, columns in tables.items():
             files[table] = self._work.scratch / f"{table}-{uuid.uuid4().hex}.parquet"
             self._writer.register("rows", columns)
-            # Version 2 stores differences, which is what makes times small.
+            # Parquet version 2 has delta encoding, which stores timestamps in few bytes.
             self._writer.execute(
                 f"COPY rows TO {quoted(files[table])} (FORMAT parquet, PARQUET_VERSION v2, "
                 "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0)"
@@ -155,7 +166,7 @@ def _attach(connection: Connection, windows: Sequence[StoredWindow]) -> None:
 
 
 class Session:
-    """Runs SQL on the small tables, and on some windows' rows of the large ones."""
+    """Runs SQL on the small tables, and on the large tables' rows from some of the windows."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -198,6 +209,7 @@ class Session:
 
     @contextmanager
     def registered(self, name: str, columns: Columns) -> Iterator[None]:
+        """Let SQL read NumPy columns as the table `name`, until the block ends."""
         self._connection.register(name, columns)
         try:
             yield
@@ -211,7 +223,11 @@ class Database(Session):
     def __init__(
         self, store: Store, metadata: TraceMetadata, families: Mapping[str, str], work: Workspace
     ) -> None:
-        """Create the tables. `families` gives the family for each communicator's name."""
+        """Create the tables.
+
+        `families` maps each communicator's name to its family. A family is a set of communicators
+        that do the same thing for different ranks, such as all the tensor-parallel groups.
+        """
         windows = store.windows
         n_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         super().__init__(connect(threads=n_threads, temp_directory=""))
@@ -220,6 +236,7 @@ class Database(Session):
         if any(window.files for window in windows) or work.limit_bytes:
             self.execute("SET temp_directory = ?", [str(work.scratch / "spilled")])
         if work.limit_bytes is not None:
+            # DuckDB gets two thirds of what is left once Python and its libraries are loaded.
             self.execute(f"SET memory_limit = '{(work.limit_bytes - IDLE_BYTES) * 2 // 3}B'")
         _attach(self._connection, windows + store.steps)
         texts = windows[-1].texts if windows else {}
@@ -239,7 +256,10 @@ class Database(Session):
         self.execute(VIEWS)
 
     def by_window(self, what: str) -> Iterator[Session]:
-        """Yield a session for each window in turn, so that SQL on it needs little memory."""
+        """Yield a session for each window in turn, so that SQL on it needs little memory.
+
+        `what` is the label of the progress bar.
+        """
         if len(self._windows) == 1:
             yield self
             return

@@ -93,6 +93,7 @@ def _batches(session: Session, result: Connection) -> Iterator[Batch]:
 
 
 def stream_rows(session: Session, sql: str, parameters: Any = None) -> RowStream:
+    """Start a query, and return its rows in batches that are fetched as they are needed."""
     with explaining_errors(session):
         check_sql(session, sql)
         result = session.execute(sql, parameters)
@@ -101,6 +102,7 @@ def stream_rows(session: Session, sql: str, parameters: Any = None) -> RowStream
 
 
 def fetch_rows(session: Session, sql: str, parameters: Any = None) -> Rows:
+    """Run a query, and return all of its rows."""
     stream = stream_rows(session, sql, parameters)
     return Rows((row for batch in stream.as_dicts() for row in batch), stream.columns)
 

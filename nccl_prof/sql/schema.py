@@ -1,6 +1,14 @@
-"""Defines the tables that users see, as views of what the windows hold.
+"""Defines the tables that users see, as SQL views of the columns that the reader stores.
 
 docs/reference/tables.md describes each column. Tables whose names begin with `raw_` are private.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *shape* holds
+what many operations have in common, such as their function and data type.
+
+The stored columns have `UNKNOWN` in place of NULL, which the macro `known` converts, and numbers in
+place of names. `timing`, `suspicion` and an operation's `state` hold the enums of those names in
+`reader.tables`. `pattern` holds a `pipeline.matching.Pattern`. The `state` of a transfer or of the
+proxy is the value that NCCL reported.
 """
 
 import numpy as np
@@ -84,6 +92,9 @@ ROWS = {
     "raw_families": "name TEXT, family TEXT",
 }
 
+# `raw_parts` has a row for each rank's part in a collective. That is one operation, except in an
+# all-to-all, a gather or a scatter, where all of the rank's sends and receives make one row.
+# `raw_late_ops` adds how long after the collective's first rank each operation started.
 VIEWS = f"""
 CREATE MACRO known(x) AS nullif(x, {UNKNOWN});
 CREATE MACRO timing_name(x) AS
