@@ -7,7 +7,7 @@ from nccl_prof.sql.database import Database
 
 # A curve on the page needs no more points than a chart has pixels to show them.
 _MAX_POINTS = 400
-# This is SQL for a sample's value. A count becomes a rate.
+# This is SQL for a sample's value. A count, whose name ends in ".sum", becomes a rate per second.
 RATE = (
     "CASE WHEN metric LIKE '%.sum' THEN value * 1e9 / nullif(end_ns - start_ns, 0) ELSE value END"
 )
@@ -28,8 +28,12 @@ def make_titles(database: Database) -> bool:
 
 
 def curves(database: Database, worker: int, from_ns: int, to_ns: int) -> list[dict[str, object]]:
-    """Return each metric on a worker's GPU as a few hundred means. Call `make_titles` first."""
-    gpu, step_ns = database.index.gpu, (to_ns - from_ns) // _MAX_POINTS + 1
+    """Return a curve for each metric of one rank's GPU, as a few hundred means over time.
+
+    `worker` is the rank's index in the trace. Samples from other ranks on the same GPU count too.
+    Call `make_titles` first.
+    """
+    gpu, bin_ns = database.index.gpu, (to_ns - from_ns) // _MAX_POINTS + 1
     rows = database.execute(
         f"""SELECT title, unit, list(start_ns ORDER BY start_ns), list(end_ns ORDER BY start_ns),
             list(round(value / scale, 2) ORDER BY start_ns)
@@ -37,7 +41,7 @@ def curves(database: Database, worker: int, from_ns: int, to_ns: int) -> list[di
             SELECT metric, min(start_ns) AS start_ns, max(end_ns) AS end_ns, avg({RATE}) AS value
             FROM gpu_metrics
             WHERE worker IN ? AND end_ns >= ? AND start_ns <= ? AND isfinite({RATE})
-            GROUP BY metric, start_ns // {step_ns}
+            GROUP BY metric, start_ns // {bin_ns}
         ) JOIN raw_titles USING (metric) GROUP BY title, unit ORDER BY unit, title""",
         [np.flatnonzero(gpu == gpu[worker]).tolist(), from_ns, to_ns],
     ).fetchall()

@@ -1,4 +1,8 @@
-"""Puts spans that overlap on separate lanes of a timeline, for drawing."""
+"""Puts spans that overlap on separate lanes of a timeline, for drawing.
+
+A *span* is an interval of time. A *track* is one row of the timeline, such as a rank's. It is
+divided into as many *lanes* as it needs, so that no span is drawn over another.
+"""
 
 import heapq
 
@@ -9,7 +13,8 @@ from nccl_prof.reader.groups import run_starts
 
 
 def _pack(starts: list[int], ends: list[int]) -> list[int]:
-    busy: list[tuple[int, int]] = []
+    """Give each span of one track the lowest free lane. The spans are sorted by their start."""
+    busy: list[tuple[int, int]] = []  # A heap of (end, lane).
     free: list[int] = []
     lanes = []
     for start, end in zip(starts, ends, strict=True):
@@ -27,6 +32,7 @@ def lanes_of(track: Array, start: Array, end: Array) -> Array:
     edges = np.append(run_starts(track), len(track))
     overlaps = np.flatnonzero((start[1:] < end[:-1]) & (track[1:] == track[:-1]))
     lanes = np.zeros(len(track), np.int64)
+    # Only the tracks that have an overlap are packed. The others stay in lane 0.
     for index in np.unique(np.searchsorted(edges, overlaps, "right") - 1):
         own = slice(edges[index], edges[index + 1])
         lanes[order[own]] = _pack(start[own].tolist(), end[own].tolist())

@@ -1,4 +1,8 @@
-"""Moves a PyTorch profiler trace's events onto our timeline."""
+"""Moves a PyTorch profiler trace's events onto our timeline, for `export --merge`.
+
+Here a *profile* is PyTorch's trace of one rank. It is first placed by the wall clock, and then more
+exactly, by matching its NCCL kernels with the operations in our trace.
+"""
 
 import json
 from collections.abc import Iterator
@@ -23,6 +27,7 @@ _TOLERANCE_NS = 20_000
 _DURATION_TOLERANCE_DIVISOR = 50
 # Each kernel that votes is compared with every operation, so only a sample of them vote.
 _MAX_VOTING_KERNELS = 200
+# An offset needs this many votes, and at least half as many as there are voting kernels.
 _MIN_VOTES = 3
 # In a regular job, an offset that is whole steps too early or late gets nearly as many votes.
 _NEAR_TIE_SHARE = 0.9
@@ -111,6 +116,7 @@ def _shift_ns(database: Database, profile: kineto.Profile, rank: int, name: Pure
         or begin_ns > last_unix_ns + _MAX_CLOCK_ERROR_NS
     ):
         raise Error(f"{name} is not of this run: by the wall clock, their times do not overlap.")
+    # The wall clock drifts against our timeline, so interpolate between the process's two ends.
     elapsed_share = np.clip((begin_ns - first_unix_ns) / max(last_unix_ns - first_unix_ns, 1), 0, 1)
     drift_ns = (last_ns - last_unix_ns) - (first_ns - first_unix_ns)
     shift_ns: int = profile.base_ns + first_ns - first_unix_ns + round(elapsed_share * drift_ns)
@@ -128,7 +134,10 @@ def _shift_ns(database: Database, profile: kineto.Profile, rank: int, name: Pure
 
 
 def plan_merge(database: Database, path: Path) -> tuple[list[Merge], list[str]]:
-    """Place a profile, or a folder or archive of them. Also return notes on what was left out."""
+    """Work out the shift of each profile in a file, a folder or an archive.
+
+    Also return notes on the profiles that could not be read.
+    """
     merges, outcomes = [], []
     for file in log_files(path):
         for log in (log for log in each_log(file) if kineto.recognises(log.stream)):

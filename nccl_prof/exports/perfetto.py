@@ -2,6 +2,10 @@
 
 DuckDB formats the events and writes them to temporary files, one event to a line. Each line starts
 with a comma, so the files can be joined into one JSON array without being parsed.
+
+Each rank is shown as a process (`pid`), and each of its *tracks* as a thread (`tid`). A *span* is
+the time in which an operation, or one of its channels, ran. The trace is read one *window* at a
+time, which is a batch of its operations. `only` is the user's filters, as a condition in SQL.
 """
 
 import gzip
@@ -32,7 +36,9 @@ _SPANS_AT_ONCE = 500_000
 _TRACKS_PER_RANK = 10_000
 _SORT_INDEXES_PER_RANK = 100  # The gap leaves room for the processes of merged profiles.
 
-# Perfetto takes process 0 for the kernel's, so a rank's is one more than the rank.
+# This selects the operations that pass the filters. Perfetto takes process 0 for the Linux kernel,
+# so a rank's `pid` is one more than the rank. "terrible" is the name of one of the format's
+# colours.
 _CHOSEN = """
 CREATE OR REPLACE TEMP TABLE chosen AS
 SELECT op, world_rank + 1 AS pid, comm, call_ns, start_ns, waiting_ns, state,
@@ -52,6 +58,7 @@ FROM (FROM ops WHERE {only}) JOIN (SELECT comm, name FROM comms) USING (comm)
     JOIN (SELECT worker, world_rank, last_seen_ns FROM workers JOIN processes USING (process))
     USING (worker)"""
 
+# This gives a span for each chosen operation, and one for each of its trusted channels.
 _SPANS = f"""
 SELECT op, pid, comm, {_WHOLE_OP} AS channel, start_ns, end_ns, 0 AS is_open FROM chosen
 WHERE end_ns >= start_ns
@@ -76,11 +83,16 @@ WHERE end_ns >= from_ns AND start_ns <= to_ns AND isfinite({RATE}))"""
 
 
 def _us(time_ns: str) -> str:
+    """Return SQL that formats nanoseconds as microseconds, which is the format's unit."""
     return f"printf('%.3f', ({time_ns}) / 1000)"
 
 
 def _event(phase: str, tid: str, time_ns: str, rest: str) -> str:
-    """Return a SELECT clause that formats one event. All but `phase` are SQL expressions."""
+    """Return a SELECT clause that formats one event. All but `phase` are SQL expressions.
+
+    `phase` is the event's type: "X" is a slice, "s" and "f" are the start and the finish of an
+    arrow, and "C" is a counter's value. `rest` gives the event's other fields.
+    """
     start = f"""',{{"ph":"{phase}","pid":', pid, ',"tid":', {tid}, ',"ts":', {_us(time_ns)}"""
     return f"SELECT concat({start}, {rest}, '}}')"
 
@@ -89,6 +101,7 @@ def _slice(tid: str, start_ns: str, duration_ns: str, rest: str) -> str:
     return _event("X", tid, start_ns, f"""',"dur":', {_us(duration_ns)}, ',"name":', {rest}""")
 
 
+# Each rank's first track holds its calls on the host. An arrow leads from each call to its kernel.
 _CALLS_TID = f"pid * {_TRACKS_PER_RANK}"
 _ARROW = """',"cat":"launch","name":"launch","bp":"e","id":', op"""
 _OPS = f"chosen JOIN (SELECT op, tid FROM spans WHERE channel = {_WHOLE_OP}) USING (op)"
@@ -157,6 +170,7 @@ class _EventWriter:
         spans["tid"] = np.array(tids, np.int64)[track]
 
     def _name_processes(self, session: Session) -> Iterator[str]:
+        """Yield the events that name each new rank, and its track of calls."""
         for pid, host, device, n_calls in session.execute("""
             SELECT pid, host, device, n
             FROM (SELECT pid, count(call_ns) AS n FROM chosen GROUP BY pid)
@@ -172,6 +186,7 @@ class _EventWriter:
                 yield from _metadata_events("thread", pid, "calls", 0, tid=pid * _TRACKS_PER_RANK)
 
     def _copy(self, session: Session, events: str, parameters: object = None) -> Path:
+        """Write the lines that the query `events` gives to a new temporary file."""
         file, options = (
             scratch_file(self._database.work),
             "FORMAT csv, HEADER false, QUOTE '', ESCAPE ''",
@@ -180,6 +195,7 @@ class _EventWriter:
         return file
 
     def _write(self, session: Session, workers: range) -> Path:
+        """Write one window's events for some ranks to a temporary file, and return its path."""
         only = f"{self._only.sql} AND worker >= {workers.start} AND worker < {workers.stop}"
         session.execute(_CHOSEN.format(only=only), self._only.parameters)
         spans = sorted_by(session.integers(_SPANS), "op")
@@ -194,6 +210,7 @@ class _EventWriter:
         return file
 
     def files(self) -> Iterator[Path]:
+        """Write the events, and yield each temporary file as soon as it is complete."""
         for session in self._database.by_window("Exporting"):
             ((n_spans,),) = session.execute("SELECT sum(1 + n_channels) FROM raw_ops").fetchall()
             n_workers = self._index.n_workers

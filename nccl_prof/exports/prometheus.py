@@ -64,7 +64,7 @@ def _export_once(trace: OpenTrace, request: Request, filters: Filters) -> int:
 
 
 def export_metrics(trace: OpenTrace, request: Request, filters: Filters) -> Exported:
-    # Another tool's log does not grow, as far as we can tell.
+    # A log that was imported from another tool is read once, even with --follow.
     may_grow = request.follow and not trace._reading.survey.is_imported
     n_samples = (_follow if may_grow else _export_once)(trace, request, filters)
     return Exported(request.to, [Written(request.output, n_samples)], notes=[])

@@ -18,7 +18,10 @@ from nccl_prof.reading import Reading
 
 
 class OpenTrace(Protocol):
-    """Is the part of `nccl_prof.Trace` that exports use. They cannot import it: it imports them."""
+    """Describes the part of `nccl_prof.Trace` that exports use.
+
+    They cannot import that class, because its module imports them.
+    """
 
     path: Path
     _reading: Reading
@@ -54,7 +57,7 @@ class Request:
             raise Error("--interval is only for --follow.")
 
 
-# It writes the files of one format. Under MPI, every rank calls it.
+# Such a function writes the files of one format. Under MPI, every rank calls it.
 ExportFunction = Callable[[OpenTrace, Request, Filters], Exported]
 
 

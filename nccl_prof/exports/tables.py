@@ -1,6 +1,7 @@
 """Exports the tables as Parquet or CSV.
 
-Each window is written to a temporary Parquet file, and those are then joined into the output.
+The trace is read one *window* at a time, which is a batch of its operations. Each window is written
+to a temporary Parquet file, and those are then joined into the output.
 """
 
 from collections.abc import Sequence
@@ -16,11 +17,15 @@ from nccl_prof.sql.csv_text import without_formula
 from nccl_prof.sql.database import Database, Session, parquet_scan, quoted
 from nccl_prof.sql.schema import ROWS
 
+# The filters choose operations. These tables keep the rows of those operations or their
+# collectives.
 _TABLES_BY_OP = ("ops", "channels", "transfers", "phases")
 _TABLES_BY_COLLECTIVE = ("collectives", "peer_bytes")
+# These are also written window by window, but the filters do not apply to them.
 _TABLES_BY_WORKER = ("net_requests", "launches", "proxy_states", "gpu_metrics", "pc_samples")
 # An output with one of these endings was meant as a file, so no folder of that name is made.
 _FILE_ENDINGS = (".csv", ".parquet", ".tsv", ".json", ".gz", ".xlsx")
+# These are not divided into windows, and the filters do not apply to them.
 _WHOLE_TABLES = ("steps", *(table for table in ROWS if not table.startswith("raw_")))
 TABLES = (*_TABLES_BY_OP, *_TABLES_BY_COLLECTIVE, *_TABLES_BY_WORKER, *_WHOLE_TABLES)
 

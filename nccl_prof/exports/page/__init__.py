@@ -25,6 +25,7 @@ _MAX_GPU_ROWS = 12
 _MAX_RANK_GROUPS = 100
 # Notes of these kinds mean that a part of the job is missing, so they go at the top of the page.
 _URGENT_NOTES = {"no_clean_end", "truncated", "missing_ranks", *LOSS_CAUSES}
+# These share one global scope, and each uses what the earlier ones define.
 _SCRIPTS = (
     "values",
     "keyboard",
@@ -39,7 +40,7 @@ _SCRIPTS = (
 
 
 def _warnings(report: Report) -> list[str]:
-    """Return the urgent notes that no finding states already."""
+    """Return the urgent notes on the trace's data that no finding states already."""
     findings = report.diagnosis.findings[:_MAX_FINDINGS]
     stated = {note for finding in findings for note in finding.evidence.get("notes", [])[:1]}
     notes = report.overview.notes
@@ -54,6 +55,10 @@ def write_page(
     facts: TraceFacts,
     output: Path,
 ) -> None:
+    """Render page.html, with its styles, scripts and data inside it, and write it to `output`.
+
+    `only` is the user's filters, and `account` holds what is known about the job's steps.
+    """
     from jinja2 import Environment, StrictUndefined
 
     findings = report.diagnosis.findings[:_MAX_FINDINGS]

@@ -1,4 +1,8 @@
-"""Prepares each finding for the HTML page: its figures, and the links to its evidence."""
+"""Prepares each finding for the HTML page: its figures, and the links to its evidence.
+
+A *finding* is one fault that the diagnosis found, and its *card* is the box that shows it. Its
+*place* is its index among the page's findings.
+"""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -49,6 +53,7 @@ def _format_evidence(key: str, value: object) -> str:
 
 
 def _label(finding: Finding) -> str:
+    """Return a few words that stand for a finding on a chart, such as "slow rank 3"."""
     ranks = f"{len(finding.ranks):,} ranks"
     if format_ranks(finding.ranks, _MAX_PARTS_IN_LABEL) == format_ranks(finding.ranks):
         ranks = named_ranks(finding.ranks) if finding.ranks else ""
@@ -70,6 +75,7 @@ def _link(text: str, section: str, **view: object) -> Link:
 
 
 def _evidence_links(finding: Finding, place: int, sections: set[str]) -> list[Link]:
+    """Return links to the charts that show a finding, among the `sections` that the page has."""
     if is_from_summaries(finding):
         return []
     if finding.kind == "hang":

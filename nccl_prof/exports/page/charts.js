@@ -1,5 +1,7 @@
-// The charts of operations. Each takes the page's data and what is chosen. In the latter, `series`
-// has a boolean for each pair of communicator and function.
+// The charts of operations. Each takes `data`, which data.py packed, and `chosen`, which `choose`
+// in page.js makes from the user's filters. A *series* is a pair of communicator and function, and
+// `chosen.series` has a boolean for each. A *cell* holds one series' totals at one position (y, x)
+// of a chart. In a large job, `block` neighbouring ranks share a row.
 "use strict";
 
 const MAX_LINES = COLOURS.length;
@@ -22,6 +24,7 @@ function cellsOf(table, isChosen) {
   const cells = new Map();
   series.forEach((each, at) => {
     if (!isChosen[each]) return;
+    // This packs both coordinates into one number.
     const key = y[at] * 2 ** 21 + x[at];
     if (!cells.has(key)) cells.set(key, { y: y[at], x: x[at] });
     const cell = cells.get(key);
@@ -33,7 +36,8 @@ function cellsOf(table, isChosen) {
   return [...cells.values()];
 }
 
-// Lays out cells whose `y` is a rank. `xStep` is the distance between two neighbouring `x`.
+// Returns the `cells`, `rows` and `edges` that `drawHeat` needs, for cells whose `y` is a rank.
+// `xStep` is the distance between two neighbouring `x`.
 function byRank(cells, valueOf, block, markedRanks, xStep = 1) {
   const ranks = [...new Set(cells.map((cell) => cell.y))].sort((a, b) => a - b);
   const rowOf = new Map(ranks.map((rank, row) => [rank, row]));
@@ -48,13 +52,16 @@ function byRank(cells, valueOf, block, markedRanks, xStep = 1) {
   };
 }
 
-// Unlike operations say little when they are mixed. This keeps those like one series, and says so.
+// A mix of different operations is hard to read. This keeps the chosen series that have the same
+// function as `like`, and the same family of communicators (such as all tensor-parallel groups). It
+// returns those, and a sentence that tells the user so.
 function narrowed(data, chosen, like) {
   const series = data.series.map((each, at) => chosen.series[at] && each.family === like?.family && each.func === like.func);
   if (!series.includes(true) || sum(series) === sum(chosen.series)) return [chosen.series, ""];
   return [series, `This shows ${like.func} on "${like.family}". Use the filters to choose another. `];
 }
 
+// Draws how much longer each channel takes than the other channels of the same operations.
 function drawChannelExcess(data, chosen) {
   const cells = cellsOf(data.channels, chosen.series).filter((cell) => cell.others_ns > 0);
   if (!cells.length) return draw("channels", "None of these operations has times for two or more channels.");
@@ -149,6 +156,7 @@ function drawBandwidth(data, chosen) {
   }, traces.map((trace, i) => glyphKey(GLYPHS[i], COLOURS[i], fromLabel(trace.name))));
 }
 
+// Draws histograms of latency. In `data.latency`, `y` is the log2 of the size, and `x` is the bin.
 function drawLatency(data, chosen) {
   const { series, y, x, n, total_ns } = data.latency;
   const rows = series.map((_, row) => row).filter((row) => chosen.series[series[row]]);

@@ -1,7 +1,9 @@
 """Computes the data of the charts of operations, within a size that does not grow with the trace.
 
-A *series* is a communicator and a function. Each row has its `series`, so that the page can add up
-whichever of them the user chooses.
+A *series* is a communicator and a function. A *cell* holds the totals of one series at one position
+(`y`, `x`) of a chart, so that the page can add up whichever series the user chooses. An operation's
+*lateness* is how long after its collective's first rank it started. A *worker* is one rank of the
+job, and `only` is the user's filters.
 """
 
 from dataclasses import dataclass
@@ -18,7 +20,8 @@ from nccl_prof.sql.database import Database
 
 # These limits keep the page at a few megabytes, so that a browser draws it in seconds.
 MAX_SERIES = 3000
-BINS_PER_DOUBLING = 8
+BINS_PER_DOUBLING = 8  # The latency histogram has this many bins for each factor of two.
+# The lateness chart aims at `_TIME_CELLS` cells, with a number of columns within `_TIME_BINS`.
 _TIME_BINS, _TIME_CELLS = (20, 120), 50_000
 _MAX_POINTS = 10_000
 
@@ -66,7 +69,7 @@ class Charts:
     channels: Cells  # Latency by rank and channel.
     lateness: Cells  # By rank and stretch of time.
     first_ns: int
-    stretch_ns: int
+    stretch_ns: int  # The lateness chart's columns are this wide, and begin at `first_ns`.
     latency: Cells  # By the log2 of size and of latency.
     peers: Cells  # Bytes by sender and receiver.
     bandwidth: list[tuple[int, int, str, float]]  # Series, bytes, algorithm, GB/s.
@@ -84,7 +87,11 @@ def _merged(columns: Columns) -> Columns:
 
 
 def thinned(cells: Cells, rank_axes: str, max_cells: int) -> Cells:
-    """Merge neighbouring ranks, along the named axes, until there are few enough cells."""
+    """Merge neighbouring ranks until there are at most `max_cells` cells.
+
+    `rank_axes` names the axes that hold ranks: "y", "yx" or "". If there are still too many cells
+    when nothing is left to merge, the rest are dropped.
+    """
     block, columns = cells.block, cells.columns
     while n_rows(columns) > max_cells and any(columns[axis].max() >= block for axis in rank_axes):
         block *= 2
@@ -101,6 +108,7 @@ class _CellQuery:
     def __call__(
         self, y: str, x: str, values: dict[str, str], rest: str = "", table: str = "ops"
     ) -> Cells:
+        """Return the cells. `rest` is SQL for further joins, and for a WHERE clause."""
         chosen = _CHOSEN.format(table=table, only=self._only.sql)
         listed = ", ".join(f"coalesce({sql}, 0)::DOUBLE AS {name}" for name, sql in values.items())
         sql = f"""FROM (SELECT series, {y} AS y, {x} AS x, {listed} FROM {chosen} {rest}
@@ -146,6 +154,7 @@ def _series(database: Database, only: Condition) -> list[_Series]:
 def _bandwidth(
     rows: list[OperationLatency], number: dict[tuple[str, str | None], int]
 ) -> list[tuple[int, int, str, float]]:
+    """Return the points of the bandwidth chart. `number` gives the index of each series."""
     points = [
         (
             number[row.comm, row.func],
@@ -161,7 +170,12 @@ def _bandwidth(
 
 
 def _channels(query: _CellQuery) -> Cells:
-    """Sum up each channel's times, in such a way that channels are compared on the same calls."""
+    """Sum up each channel's times, in such a way that channels are compared on the same calls.
+
+    `n` and `total_ns` count only the calls with the usual number of channels. `extra_ns` is how
+    much longer the channel took than the other channels of the same operations, which took
+    `others_ns`.
+    """
     is_usual = "FILTER (n_channels = usual_n_channels)"
     values = {
         "n": f"count(*) {is_usual}",
@@ -188,7 +202,7 @@ def charts(
     account: Account,
     warm_up_end_ns: int | None,
 ) -> Charts:
-    """Compute the charts' data. The heat maps have yet to be thinned."""
+    """Compute the charts' data. The caller must limit the heat maps' size with `thinned`."""
     found = _series(database, only)
     kept = found[:MAX_SERIES]
     database.create(

@@ -31,10 +31,11 @@ from nccl_prof.sql.database import Database
 MAX_PACKED_BYTES = 4_500_000
 # A browser draws a heat map of this many cells in about a second.
 MAX_CELLS = 250_000
+# Heat maps are made no smaller than about this, even if the page is then too large.
 _MIN_CELLS = 1000
 # The excerpts of single collectives share this many operations.
 _MAX_BARS = 20_000
-_MAX_ROWS = 2000
+_MAX_ROWS = 2000  # This limits the table of operations.
 _SIGNIFICANT_DIGITS = 4
 
 
@@ -62,6 +63,7 @@ class PageData:
         findings: list[Finding],
     ) -> None:
         self._report, self._account, self._findings = report, account, findings
+        # This compares each rank's time outside NCCL, its *own time*, with that of similar ranks.
         compared = None if report.steps is None else compare_with_peers(account)
         self.has_step_time = compared is not None
         self._curve = None if compared is None else step_curve(account, compared, findings)

@@ -5,7 +5,7 @@
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const DASH_GLYPHS = ["──", "– –", "···", "–·–"];
-const FAULT = "#c2410c";
+const FAULT = "#c2410c"; // The colour of whatever a finding blames.
 const MARGIN = { t: 8, r: 12, b: 46, l: 66, autoexpand: false };
 const MAX_NARROW_WIDTH = 600;
 
@@ -22,10 +22,12 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+// These make one entry of a legend: a patch of colour or a coloured symbol, and then its text.
 const colourKey = (background, text) => element("span", {}, element("i", { style: `background: ${background}` }), text);
 const glyphKey = (glyph, colour, text) => element("span", {}, element("span", { className: "glyph", style: `color: ${colour}` }, glyph), text);
 
-// Draws a chart and its legend. If there are no traces, the remark must say why.
+// Draws a chart and its legend in the section `id`. `remark` is the text above the chart, and
+// `traces` are Plotly's data series. If there are none, the remark must say why.
 async function draw(id, remark, traces = [], layout = {}, legend = []) {
   const plot = byId(`${id}-plot`);
   byId(`${id}-remark`).textContent = remark;

@@ -1,6 +1,12 @@
-"""Finds, for each finding, a stretch of the timeline that shows it.
+"""Finds, for each finding, a short excerpt of the timeline that shows it.
 
-A finding for which none is found gets no example, since a wrong one would mislead.
+A *finding* is one fault that the diagnosis found. If no excerpt fits, it gets no example, since a
+wrong one would mislead.
+
+A *worker* is one rank of the job, identified by its index in the trace. Its *own time* is the time
+in which none of its NCCL kernels runs, and a *gap* is one unbroken piece of that. Its *peers* are
+the ranks that make the same calls, and its *excess* is how much more own time it has than they do.
+The tables in `compared` have a `row` for each step and a column for each worker.
 """
 
 from collections.abc import Callable
@@ -39,6 +45,7 @@ _MIN_SHARE_OF_DELAY = 0.5
 # the example is of that gap alone.
 _MIN_SHARE_IN_ONE_GAP = 0.5
 
+# This gives the fields of `_Gap` for each of one worker's operations between two times.
 _GAPS = """
 FROM (
     SELECT collective, start_ns, end_ns, greatest(start_ns - coalesce(max(end_ns) OVER (
@@ -46,6 +53,7 @@ FROM (
     FROM ops WHERE worker = $worker AND start_ns >= $from_ns AND end_ns <= $to_ns
 ) ORDER BY start_ns, end_ns"""
 
+# This finds the operations in which one channel ended last, and by how much.
 _CHANNEL_LAGS = """
 SELECT any_value(collective) AS collective, any_value(worker) AS worker,
     max(c.end_ns) FILTER (channel = {channel}) - max(c.end_ns) FILTER (channel <> {channel})
@@ -75,7 +83,7 @@ def _mark_gaps(bars: list[Bar], ranks: list[int], from_ns: int, to_ns: int) -> l
 
 
 class _Examples:
-    """Has a method for each kind of finding. `compared` is None if the job has no steps."""
+    """Finds an excerpt for each kind of finding. `compared` is None if the job has no steps."""
 
     def __init__(self, database: Database, account: Account, compared: Comparison | None) -> None:
         self._database, self._account, self._compared = database, account, compared
@@ -86,6 +94,7 @@ class _Examples:
         return [self._worker_of[rank] for rank in finding.ranks if rank in self._worker_of]
 
     def _comms(self, names: list[str]) -> str:
+        """Return the numbers of the named communicators, for an SQL list."""
         wanted = set(names)
         return listed(at for at, name in enumerate(self._index.comm_name) if name in wanted)
 
@@ -102,7 +111,10 @@ class _Examples:
     def _stretch(
         self, title: str, span_ns: tuple[int, int], wanted: list[int], blamed: list[int]
     ) -> Excerpt:
-        """Return a stretch of time in which the own time of the `blamed` workers is marked."""
+        """Return an excerpt of a span of time, with the own time of the `blamed` workers marked.
+
+        The `wanted` workers are the first choice for drawing.
+        """
         workers = sample_workers(range(self._index.n_workers), wanted)
         from_ns, to_ns = span_ns
         marked = self._index.ranks(set(blamed) & set(workers))
@@ -137,6 +149,7 @@ class _Examples:
         return f"step {step_numbers(self._account, compared.times)[row]:,}"
 
     def _late_in_collective(self, finding: Finding) -> Excerpt | None:
+        """Return the worst collective that a blamed rank was last to start, if there is one."""
         if not (blamed := self._workers(finding)):
             return None
         having = f"last_worker IN ({listed(blamed)}) AND end_ns >= {finding.evidence['since_ns']}"
@@ -144,6 +157,10 @@ class _Examples:
         return excerpt_of(self._database, found[0], blamed) if found else None
 
     def late_rank(self, finding: Finding) -> Excerpt | None:
+        """Show a typical slow step of the blamed rank, beside a healthy peer.
+
+        If no step fits, show a collective to which the rank came last.
+        """
         compared = self._compared
         if compared is None or not (
             cell := self._typical_cell(compared, compared.excess_ns, finding)
@@ -168,6 +185,7 @@ class _Examples:
         return self._stretch(title, span_ns, wanted, self._workers(finding) or [worker])
 
     def slow_stage(self, finding: Finding) -> Excerpt | None:
+        """Show a typical step in which a pipeline stage works longer than the others."""
         if (compared := self._compared) is None:
             return None
         excess_ns = over_other_stages(self._account, compared)
@@ -182,6 +200,7 @@ class _Examples:
         return self._stretch(title, span_ns, [worker], self._workers(finding))
 
     def slowdown(self, finding: Finding) -> Excerpt | None:
+        """Show the steps just before and after the whole job became slower."""
         times = self._account.all_times
         row = int(np.searchsorted(times.start_ns, finding.evidence["since_ns"]))
         if self._compared is None or not 0 < row < len(times) - 1:
@@ -199,6 +218,7 @@ class _Examples:
         return self._stretch(title, span_ns, [], [])
 
     def _of_collective(self, collective: int, blamed: list[int], what: str) -> Excerpt | None:
+        """Return an excerpt of one collective. `what` is the clause that ends its title."""
         found = worst_collectives(self._database, Condition(), f"collective = {collective}")
         if not found:
             return None
@@ -206,6 +226,7 @@ class _Examples:
         return replace(excerpt_of(self._database, found[0], blamed), title=title)
 
     def slow_channel(self, finding: Finding) -> Excerpt | None:
+        """Show a collective in which the slow channel ends late by about its median lag."""
         evidence, channel = finding.evidence, int(finding.cause)
         where = f"comm IN ({self._comms(evidence['comms'][:1])})"
         sql = f"""FROM ({_CHANNEL_LAGS.format(channel=channel, where=where)})
@@ -225,6 +246,7 @@ class _Examples:
         return excerpt
 
     def slow_link(self, finding: Finding) -> Excerpt | None:
+        """Show a collective in which a send waits for the network for about its median time."""
         evidence = finding.evidence
         sql = f"""SELECT collective, t.worker, net_wait_ns // steps AS wait_ns
             FROM transfers t JOIN ops USING (op)
@@ -242,6 +264,7 @@ class _Examples:
         return self._of_collective(collective, [worker], what)
 
     def mismatch(self, finding: Finding) -> Excerpt | None:
+        """Show the collective in which the blamed ranks' call differs from the others'."""
         evidence, blamed = finding.evidence, self._workers(finding)
         sql = f"""SELECT min(collective) FROM ops WHERE comm IN ({self._comms([evidence["comm"]])})
             AND worker IN ({listed(blamed)}) AND func = ? AND seq = ?"""

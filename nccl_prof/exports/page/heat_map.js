@@ -1,5 +1,5 @@
-// Draws a heat map that loses no rank and no pause. Where cells must share a pixel, the largest
-// value is shown, because a mean would hide it. Zooming in divides them again.
+// Draws a heat map in which a single slow rank or step stays visible. Where cells must share a
+// pixel, the largest value is shown, because a mean would hide it. Zooming in divides them again.
 "use strict";
 
 // The first scale is for delays, and the second for values that are neither good nor bad.
@@ -14,7 +14,8 @@ const MAX_GROUP_LINES = 16;
 const maxTicks = () => (isNarrow() ? 5 : 16);
 const groupMargin = () => (isNarrow() ? 60 : 90);
 
-// Divides the items from `first` up to `end` into at most `most` runs of one length.
+// Divides the items from `first` up to `end` into at most `most` runs of equal length. In the
+// result, `of(item)` gives the index of an item's run, or -1 if it is in none.
 function runsOf(first, end, most) {
   const length = Math.ceil((end - first) / most);
   const starts = range(Math.ceil((end - first) / length)).map((run) => first + run * length);
@@ -71,6 +72,7 @@ async function drawHeat(id, remark, map) {
   const maxColumns = Math.max(Math.floor((byId(id).clientWidth - margin.l - margin.r) / MIN_COLUMN_PIXELS), 1);
   const rowEdges = range(rows.length + 1).map((row) => row - 0.5);
 
+  // Merges the cells that are in view into as many as can be drawn. With no view, all are taken.
   function binned(xView, yView) {
     const x = runsOf(...inView(edges, xView), maxColumns);
     const y = runsOf(...inView(rowEdges, yView), MAX_ROWS);

@@ -7,7 +7,7 @@ const MOVES = {
   PageUp: [0, -10], PageDown: [0, 10], Home: [0, -Infinity], End: [0, Infinity],
 };
 
-// Returns a chart's values in rows. A row is one of a heat map, or else a whole trace.
+// Returns a chart's values in rows: a heat map's own rows, or else one for each Plotly trace.
 function readingsOf(plot) {
   const [first] = plot.data;
   if (first.type === "heatmap") {
@@ -28,6 +28,7 @@ function entryOf(rows) {
   return [row, Math.max(rows[row].findIndex((reading) => reading.value === peaks[row]), 0)];
 }
 
+// Adds the key handlers to a chart. `readout` is the element that shows the current value.
 function readByKeyboard(plot, readout) {
   let place = null;
   readout.textContent = "";

@@ -3,8 +3,10 @@
 "use strict";
 
 const MAX_EXCERPTS_LISTED = 30;
-// Each chart has a section, a function that draws it, and the keys of the fragment that change it.
+// These keys of the fragment choose operations. A family is a set of communicators that do the same
+// thing for different ranks, such as all the tensor-parallel groups.
 const FILTERS = ["comm", "family", "func"];
+// Each chart has a section, a function that draws it, and the keys of the fragment that change it.
 const CHARTS = [
   ["ending", drawEnding, []],
   ["step-time", drawStepTime, []],
@@ -18,8 +20,10 @@ const CHARTS = [
   ["operations", drawTable, FILTERS],
 ];
 
+// A *view* is the fragment's keys and values, as an object.
 const viewOf = (fragment) => Object.fromEntries(new URLSearchParams(fragment.slice(1)));
 
+// Returns the page's data, which data.py stored as gzipped JSON in base 64.
 async function unpack() {
   const packed = Uint8Array.from(atob(byId("data").textContent), (c) => c.charCodeAt(0));
   return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
@@ -84,7 +88,8 @@ async function main() {
 
   const drawnFor = new Map();
   let latest = Promise.resolve();
-  // Draws the charts that the address has changed. Calls take turns, so that the last one wins.
+  // Redraws the charts whose inputs have changed. Calls run one after another, so that the last one
+  // wins. With `andGo`, it then scrolls to the section that the key `at` names.
   function show({ andGo = false } = {}) {
     document.body.dataset.drawn = "false";
     const turn = latest.then(async () => {

@@ -8,6 +8,7 @@ _CHART_TYPES = ["bar", "heatmap"]  # Lines and markers are part of its core.
 # The bundle ends by running some fifty modules, with maps and WebGL, and registering each.
 _REGISTERING = re.compile(r"([\w$]+)\.register\(\[((?:[\w$]+\(\),){30,}[\w$]+\(\))\]\)")
 _MAX_NAME_LENGTH = 20
+# This JavaScript replaces that call. It stops once the wanted chart types have been registered.
 _ONLY_WHAT_IS_WANTED = """((plotly, modules, wanted) => {
   for (const run of modules) if (wanted.size) { plotly.register(run()); wanted.delete(run().name); }
 })"""

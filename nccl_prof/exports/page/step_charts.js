@@ -1,10 +1,13 @@
-// The two charts that lead the page: step time, and each rank's own time.
+// The two charts that lead the page: step time, and each rank's own time. Own time is the part of a
+// step in which none of the rank's NCCL kernels runs. step_charts.py describes the data.
 "use strict";
 
 const MAX_MARKS = 4;
 const STEP_CHART_PIXELS = 150;
 const MARK_PIXELS = 20;
 const MAX_POINTS_WITH_DOTS = 60;
+// Own time can be compared with each of these. Each has its text in the menu, the words that follow
+// "longer than" in a tooltip, and advice on how to read the chart.
 const REFERENCES = {
   peers: ["its peers in the same step", "its peers", "Its peers do the same work. A dark row is a slow rank, and dots are pauses."],
   earlier: ["its own early steps", "in its early steps", "If all rows darken together, the whole job has changed."],

@@ -1,7 +1,11 @@
 """Computes the data of the two charts that lead the page: step time, and each rank's own time.
 
-A rank's *own time* is the part of a step in which none of its NCCL kernels runs. It is compared
-with the same references that the diagnosis uses, so that the chart and the findings agree.
+A rank's *own time* is the part of a step in which none of its NCCL kernels runs. Its *excess* is
+how much longer that is than a `Reference`. These are the same references that the diagnosis uses,
+so that the chart and the findings agree.
+
+`account` holds what is known about the job's steps. `compared` holds tables of own time and excess,
+with a row for each step and a column for each *worker*, which is one rank of the job.
 """
 
 from dataclasses import dataclass
@@ -27,8 +31,8 @@ _EARLY_SHARE = 0.25
 # With no finding, a delay must be this share of a step to get the darkest colour. The jitter of
 # healthy jobs is 1 to 2%, and so stays pale.
 _DARKEST_SHARE = 0.3
-# The darkest colour also takes this many times the smallest delay that can be a fault. That
-# matters where ranks take turns at one GPU, and so differ widely with no fault.
+# To get the darkest colour, a delay must also be this many times the smallest that can be a fault.
+# That matters where ranks take turns at one GPU, and so differ widely with no fault.
 _MIN_DARKEST_FACTOR_WITH_FINDING, _MIN_DARKEST_FACTOR = 2, 5
 _MISSING = -1
 
@@ -36,9 +40,9 @@ _MISSING = -1
 class Reference(str, Enum):
     """Says what a rank's own time is compared with."""
 
-    PEERS = "peers"
-    EARLIER = "earlier"
-    STAGES = "stages"
+    PEERS = "peers"  # The ranks that made the same calls in the same step.
+    EARLIER = "earlier"  # The same rank in the job's early steps.
+    STAGES = "stages"  # The other stages of the pipeline.
 
 
 REFERENCE_OF_KIND = {
@@ -67,7 +71,7 @@ class OwnTimeRow:
     first_rank: int
     host: str
     group: str  # The name of its stage or its host, if the job has several.
-    blamed: dict[int, int]  # By a finding's place, the first rank that it blames in this row.
+    blamed: dict[int, int]  # By a finding's index, the first rank that it blames in this row.
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class OwnTimes:
     """Holds tables with a list for each row, and a value in it for each step."""
 
     steps: list[int]
-    is_sample: bool
+    is_sample: bool  # Whether only some of the job's steps were kept.
     rows: list[OwnTimeRow]
     block: int  # Up to this many ranks share a row, which has their largest values.
     unit_ns: float  # The tables hold multiples of this, or -1 where a rank has no such step.
@@ -83,11 +87,14 @@ class OwnTimes:
     excess: dict[Reference, list[list[int]]]
     darkest_ns: dict[Reference, int]
     noise_ns: int  # A smaller excess is never a fault.
-    first_reference: Reference
+    first_reference: Reference  # The page shows this one until the user chooses another.
 
 
 def is_from_summaries(finding: Finding) -> bool:
-    """Tell whether a finding is about evicted operations, which no chart can show."""
+    """Tell whether a finding rests only on the summaries that `monitor` kept.
+
+    Its operations are no longer in the trace, so no chart can show it.
+    """
     return finding.evidence.get("source") == "summaries"
 
 
@@ -106,6 +113,7 @@ def step_numbers(account: Account, times: StepTimes) -> Array:
 
 
 def _onset_step(account: Account, finding: Finding) -> int | None:
+    """Return the number of the step in which a finding began, or None if it has no start."""
     if (since_ns := finding.evidence.get("since_ns")) is None:
         return None
     times = account.all_times
@@ -116,7 +124,7 @@ def _onset_step(account: Account, finding: Finding) -> int | None:
 
 
 def after_warm_up(account: Account, compared: Comparison) -> StepTimes:
-    """Return the times of the later steps. Step 0 is warm-up even if the sample lacks it."""
+    """Return the times of the steps after the warm-up, which always includes step 0."""
     return account.all_times.take(account.all_times.step >= max(compared.n_warm_up, 1))
 
 

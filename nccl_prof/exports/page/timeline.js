@@ -1,6 +1,7 @@
 // Draws an excerpt of the timeline: a row for each rank, and a bar for each part of an operation.
 "use strict";
 
+// Operations of one rank that overlap are drawn in separate lanes of its row, up to this many.
 const MAX_LANES = 3;
 const MAX_PANELS = 3;
 const PANEL_PIXELS = 130;
@@ -33,7 +34,8 @@ function describeBar(bar) {
   return lines.filter(Boolean).map(asText).join("<br>");
 }
 
-// Makes a panel under the bars for each unit of the GPU's metrics.
+// Makes a panel under the bars for each unit of the GPU's metrics, such as % or GB/s. `at` converts
+// a time in nanoseconds to a position on the x axis.
 function metricPanels(excerpt, at, barsPixels) {
   const panels = [...grouped(excerpt.curves, (curve) => curve.unit).values()].slice(0, MAX_PANELS);
   const pixels = PANEL_PIXELS * panels.length;

@@ -1,4 +1,8 @@
-"""Cuts short stretches out of the timeline, for the page to draw."""
+"""Cuts short excerpts out of the timeline, for the page to draw.
+
+An excerpt has a row for each of a few ranks, and a *bar* for each of their operations. A *worker*
+is one rank of the job, identified by its index in the trace.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +23,8 @@ _OPEN = ("running", "queued")
 _COLUMNS = """collective, worker, comm, func, seq, bytes, call_ns, start_ns, waiting_ns, end_ns,
     state, step, region"""
 
+# This selects each worker's operations that are nearest to a time. It leaves out those that were
+# aborted on a communicator without which the job went on.
 _AROUND = f"""
 SELECT {_COLUMNS}
 FROM ops WHERE worker IN ({{workers}}) AND coalesce(start_ns, call_ns) IS NOT NULL
@@ -26,6 +32,7 @@ FROM ops WHERE worker IN ({{workers}}) AND coalesce(start_ns, call_ns) IS NOT NU
 QUALIFY row_number() OVER (PARTITION BY worker
     ORDER BY abs(coalesce(start_ns, call_ns) - {{at_ns}}), op) <= {{most}}"""
 
+# This selects the first `$half` and the last `$half` operations to start in each collective.
 _FIRST_AND_LAST = f"""
 SELECT {_COLUMNS}
 FROM ops WHERE collective IN (SELECT unnest($collectives)) AND end_ns IS NOT NULL
@@ -52,9 +59,9 @@ class Bar:
     region: str | None
     from_ns: int
     to_ns: int  # An unfinished operation is drawn up to its process's last write.
-    lane: int = 0
+    lane: int = 0  # Bars of one rank that overlap are drawn in different lanes of its row.
     # If one of these is set, the excerpt is there to show it.
-    gap_ns: int = 0  # The rank's own time before the operation.
+    gap_ns: int = 0  # The time before the operation in which the rank ran no NCCL kernel.
     channel_lag_ns: int = 0  # The time at its end in which only a slow channel still ran.
 
 
@@ -65,17 +72,17 @@ class Excerpt:
     ranks: list[int]
     n_ranks: int  # `ranks` is a sample of this many.
     bars: list[Bar]
-    marked_ranks: list[int]
+    marked_ranks: list[int]  # These are highlighted as the ones to blame.
     collective: int | None = None  # If this is set, the other operations are drawn paler.
     comm: str | None = None  # The filters on the page go by this and the next.
     funcs: list[str | None] = field(default_factory=list)
-    finding: int | None = None  # The place of the finding that it is an example of.
+    finding: int | None = None  # The index of the finding that it is an example of.
     has_neighbours: bool = True  # If not, it holds only the collective itself.
     curves: list[dict[str, object]] = field(default_factory=list)  # Of the first marked rank's GPU.
 
 
 def listed(numbers: Iterable[int]) -> str:
-    """Format numbers for an SQL list, which may not be empty."""
+    """Format numbers for an SQL list. That may not be empty, so -1 is always added."""
     return ", ".join(map(str, [-1, *numbers]))
 
 
@@ -88,6 +95,7 @@ def sample_workers(workers: Iterable[int], wanted: Iterable[int]) -> list[int]:
 
 
 def _bars(database: Database, sql: str, parameters: object = None) -> list[Bar]:
+    """Make a bar of each row of a query that selects `_COLUMNS`, in order of rank and time."""
     index, bars = database.index, []
     seen = "SELECT worker, last_seen_ns FROM workers JOIN processes USING (process)"
     last_seen_ns = dict(database.execute(seen).fetchall())
@@ -140,5 +148,6 @@ def with_gpu_curves(database: Database, excerpt: Excerpt) -> Excerpt:
         return excerpt
     worker = database.index.world_rank.index([*excerpt.marked_ranks, *excerpt.ranks][0])
     first_ns, last_ns = excerpt.view_ns
+    # Add the view's own width on each side of it.
     around_ns = 2 * first_ns - last_ns, 2 * last_ns - first_ns
     return replace(excerpt, curves=curves(database, worker, *around_ns))

@@ -6,13 +6,17 @@ const sum = (values) => values.reduce((a, b) => a + b, 0);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const median = (values) => Float64Array.from(values).sort()[(values.length - 1) >> 1];
+// Formats a number with three significant digits, or a tiny one with an exponent.
 const digits = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(3))));
 
 // Plotly reads some HTML in its labels, so text from a trace must go through `asText`.
 const asText = (text) => String(text).replace(/[&<>%]/g, (c) => `&#${c.charCodeAt(0)};`);
+// Turns one of Plotly's labels back into plain text.
 const fromLabel = (label) => label.replaceAll("<br>", ". ").replace(/&#(\d+);/g, (_, code) => String.fromCharCode(code));
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
+// Returns the largest of the [name, size] pairs in `units` that the value reaches, or else the
+// first.
 function unitOf(value, units) {
   return units.findLast(([, size]) => Math.abs(value) >= size) ?? units[0];
 }

@@ -1,4 +1,9 @@
-"""Finds the worst collective of each communicator and function, and makes an excerpt of it."""
+"""Finds the worst collective of each communicator and function, and makes an excerpt of it.
+
+The worst is the one that lost most time: the spread of its ranks' starts, plus what its transfer
+took beyond the median for its size. An *excerpt* is a short piece of the timeline for the page to
+draw. A *worker* is one rank of the job, identified by its index in the trace.
+"""
 
 from dataclasses import dataclass
 
@@ -15,6 +20,7 @@ from nccl_prof.sql.database import Database
 
 # An excerpt with the neighbouring operations costs a pass over the trace, so only a few get them.
 _MAX_WITH_NEIGHBOURS = 8
+# An excerpt tries to include this many of the ranks that were last to start.
 _N_LATEST_RANKS = 4
 
 # A communicator's first operation waits for its connections, and a pipeline's sends for the bubble.
@@ -41,6 +47,8 @@ FROM (
 
 @dataclass(frozen=True)
 class Collective:
+    """Holds one row of `_WORST`."""
+
     collective: int
     comm: int
     func: str | None
@@ -48,11 +56,11 @@ class Collective:
     seq: int | None
     first_ns: int
     end_ns: int
-    spread_ns: int
+    spread_ns: int  # From the first rank's start to the last rank's.
     last_worker: int
     n_workers: int
-    excess_ns: float
-    expectedness: int
+    excess_ns: float  # The time that it lost.
+    expectedness: int  # 1 for a send and its receive, plus 2 for a first or a warm-up operation.
 
     @property
     def view_ns(self) -> tuple[int, int]:
@@ -98,6 +106,7 @@ def _title(database: Database, found: Collective) -> str:
 
 
 def workers_by_start(database: Database, collective: int) -> list[int]:
+    """Return a collective's workers, in the order in which they started it."""
     sql = """SELECT worker FROM ops WHERE collective = ? AND start_ns IS NOT NULL
         GROUP BY worker ORDER BY min(start_ns), worker"""
     return [worker for (worker,) in database.execute(sql, [collective]).fetchall()]
@@ -124,6 +133,7 @@ def excerpt_of(database: Database, found: Collective, blamed: list[int]) -> Exce
 
 def worst_excerpts(database: Database, worst: list[Collective], max_bars: int) -> list[Excerpt]:
     """Return an excerpt for each collective. Only the worst few have their neighbours."""
+    # The very worst comes first, then the worst of each function, and then all the others.
     worst_of_func = {each.func: each for each in reversed(worst)}
     ordered = list(dict.fromkeys([*worst[:1], *worst_of_func.values(), *worst]))[:MAX_SERIES]
     excerpts = [excerpt_of(database, each, []) for each in ordered[:_MAX_WITH_NEIGHBOURS]]
