@@ -1,4 +1,8 @@
-"""Describes one rank's call to NCCL, and compares calls that should agree."""
+"""Describes one rank's call to NCCL, and compares calls that should agree.
+
+A *worker* is one rank of the job, identified by its index in the trace. A *message* is a send or a
+receive. A *dump* comes from PyTorch's flight recorder.
+"""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -11,11 +15,14 @@ from nccl_base.units import format_bytes
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import DTYPE_BYTES, REDUCTIONS, SAME_SIZE
 
-# This identifies a collective, or a send and its receive: what is counted, and then its `seq`.
+# This identifies a collective, or a send and its receive, by its `Series` and its `seq`. For a
+# dump's collective, `WaitGraph.key_of` puts the communicator in place of the series.
 Key = tuple[object, int | None]
 
 
 class Progress(str, Enum):
+    """Says how far a call has got."""
+
     RUNNING = "running"
     QUEUED = "queued"
     UNFINISHED = "unfinished"  # A dump does not say whether it has started.
@@ -24,7 +31,11 @@ class Progress(str, Enum):
 
 
 class Series(NamedTuple):
-    """Says what one `seq` counts along. A send and its receive are in the same series."""
+    """Identifies a run of calls that share one counter of sequence numbers (`seq`).
+
+    That is one collective function on a communicator, or the messages from one rank to another. A
+    send and its receive are in the same series.
+    """
 
     comm: int
     func: str | None  # This is None for messages.
@@ -42,25 +53,25 @@ def series_of(
 
 
 class Call(NamedTuple):
-    """Is a tuple because a large job has a million, and those are quick to make."""
+    """Describes one rank's call. It is a tuple for speed, since a large job has a million."""
 
     worker: int
     comm: int
-    rank: int
-    number: int
+    rank: int  # Its rank within the communicator.
+    number: int  # Its place among all that this rank enqueued on the communicator, from 1.
     func: str | None
-    seq: int | None
+    seq: int | None  # Its sequence number within its `series`.
     peer: int | None
     bytes: int | None
-    call_ns: int
+    call_ns: int  # When the host made the call.
     progress: Progress
-    start_ns: int | None = None
+    start_ns: int | None = None  # When its kernel started.
     # The rest is known only if the operation itself was recorded.
     root: int | None = None
     dtype: str | None = None
     step: int | None = None
     region: str | None = None
-    site: str | None = None
+    site: str | None = None  # The line of code that made the call.
     # NCCL never enqueued it, as with a symmetric kernel, so its `seq` is the plugin's own count.
     is_counted_apart: bool = False
 
@@ -75,11 +86,12 @@ class Call(NamedTuple):
 
     @property
     def since_ns(self) -> int:
+        """Return when its wait began: at its kernel's start if known, or else at the call."""
         return self.call_ns if self.start_ns is None else max(self.call_ns, self.start_ns)
 
     @property
     def counterpart(self) -> "Call":
-        """Return the call as the rank that it waits for would make it."""
+        """Return the matching Recv for a Send, and the reverse. A collective is unchanged."""
         if self.peer is None:
             return self
         func = "Recv" if self.func == "Send" else "Send"
@@ -88,16 +100,18 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Disagreement:
+    """Describes how calls that should agree differ. In a tie, `odd` is of the lower rank."""
+
     cause: str  # One of function, dtype, count and root.
-    odd: Call
-    usual: Call
+    odd: Call  # An example of the second most common call.
+    usual: Call  # An example of the most common call.
     # These made the odd calls. For a tie, they are both ranks of a pair, and otherwise nobody.
     workers: list[int]
     is_tie: bool
 
 
 def _arguments(call: Call, cause: str) -> object:
-    """Return what must be equal on all ranks, or None if it may differ or is not known."""
+    """Return the call's value for one `cause`, or None if it may differ or is not known."""
     if cause == "function":
         return call.func if call.peer is None else None
     if cause == "count":
@@ -113,7 +127,9 @@ def compare_calls(
 ) -> Disagreement | None:
     """Find how the calls of one collective of `n_ranks`, or a send and its receive, differ.
 
-    Between equal votes, a function and size that is in `made_before` is the likelier to be right.
+    The value that most ranks passed is taken to be right. `made_before` has the function and size
+    of collectives that finished earlier. Between equal votes, a call that is among those wins.
+    Return None if the calls agree.
     """
     for cause in ("function", "dtype", "count", "root"):
         known = [(value, call) for call in calls if (value := _arguments(call, cause)) is not None]
@@ -132,6 +148,7 @@ def compare_calls(
             odd, usual = sorted((odd, usual), key=lambda call: call.rank)
         else:
             workers = [call.worker for value, call in known if value != first]
+        # Sizes are compared in bytes. If the numbers of elements agree, the data type is to blame.
         if cause == "count" and odd.dtype != usual.dtype and _count(odd) == _count(usual):
             cause = "dtype"
         return Disagreement(cause, odd, usual, workers, is_tie)
@@ -139,6 +156,7 @@ def compare_calls(
 
 
 def _count(call: Call) -> int:
+    """Return the call's number of elements, or of bytes if its data type is not known."""
     return (call.bytes or 0) // DTYPE_BYTES.get(call.dtype or "", 1)
 
 
@@ -161,7 +179,7 @@ def name_of(call: Call, index: MemberIndex) -> str:
     return f'{" ".join(words)} on "{index.comm_name[call.comm]}"'
 
 
-def _exactly(call: Call, cause: str, index: MemberIndex) -> str:
+def _describe_arguments(call: Call, cause: str, index: MemberIndex) -> str:
     """Describe a call's arguments as the program gave them."""
     if cause == "root":
         return f"{call.func} with root {call.root}"
@@ -169,15 +187,17 @@ def _exactly(call: Call, cause: str, index: MemberIndex) -> str:
         return f"{call.func}{f' of {format_bytes(call.bytes)}' if call.bytes else ''}"
     if call.dtype not in DTYPE_BYTES:
         return f"{call.func} of {call.bytes or 0:,} bytes"
-    count, each = _count(call), ""
+    count, per_rank = _count(call), ""
     if call.func in ("AllGather", "ReduceScatter"):
-        count, each = count // index.comm_size[call.comm], " per rank"
-    return f"{call.func} of {count:,} element{'s' * (count != 1)} of {call.dtype}{each}"
+        count, per_rank = count // index.comm_size[call.comm], " per rank"
+    return f"{call.func} of {count:,} element{'s' * (count != 1)} of {call.dtype}{per_rank}"
 
 
 def describe_disagreement(found: Disagreement, index: MemberIndex) -> str:
     """Return a clause that says who called what, and that begins in lower case."""
-    odd, usual = (_exactly(call, found.cause, index) for call in (found.odd, found.usual))
+    odd, usual = (
+        _describe_arguments(call, found.cause, index) for call in (found.odd, found.usual)
+    )
     number = (
         "" if found.odd.seq is None or found.cause == "function" else f" (call #{found.odd.seq})"
     )
@@ -199,4 +219,5 @@ def evidence_of(found: Disagreement, index: MemberIndex) -> dict[str, object]:
 
 
 def who(index: MemberIndex, workers: list[int]) -> str:
+    """Return text such as "rank 11 (node2, GPU 3)", for the middle of a sentence."""
     return index.describe(workers).replace("Rank", "rank", 1)

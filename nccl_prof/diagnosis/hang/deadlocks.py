@@ -1,7 +1,11 @@
 """Explains a circle of ranks that wait for each other, and finds the one that is out of step.
 
-If one rank's bug made the circle, then no circle is left without that rank. Often only one rank has
-that property. Otherwise, the one to blame is the one whose calls broke their usual pattern.
+The circle is a strongly connected part of the wait graph, and may hold several cycles. Its nodes
+are *workers*, which are the job's ranks, and *meetings*, which are the calls that they wait in.
+
+If one rank's bug made the circle, then every cycle passes through that rank. The ranks with that
+property are the *suspects*, and often there is only one. Otherwise, the one to blame is the one
+whose calls broke their usual pattern.
 """
 
 from graphlib import CycleError, TopologicalSorter
@@ -12,14 +16,16 @@ from nccl_prof.diagnosis.hang.calls import name_of, who
 from nccl_prof.diagnosis.hang.root import Root
 from nccl_prof.diagnosis.hang.wait_graph import Meeting, Sink, WaitGraph
 
+# The finding spells out this many of the waits, and only counts the rest.
 _MAX_LINKS_TOLD = 4
 # Each suspect takes a pass over the graph, and a longer circle would not single one out.
 _MAX_SUSPECTS = 16
+# A rank must have made this many calls before they can count as a pattern.
 _MIN_HISTORY = 8
 
 
 def _a_cycle(graph: WaitGraph, circle: Sink, without: int | None = None) -> list[int]:
-    """Return the workers on one cycle that does not pass through a worker, or none."""
+    """Return the workers on one cycle that avoids the worker `without`, or [] if there is none."""
     edges: dict[Meeting | int, list[Meeting] | list[int]] = {m: m.lacking for m in circle.meetings}
     edges |= {worker: graph.meetings_of[worker] for worker in circle.workers if worker != without}
     try:
@@ -41,7 +47,7 @@ def _follows_its_pattern(graph: WaitGraph, worker: int) -> bool:
 
 
 def _out_of_step(graph: WaitGraph, circle: Sink, suspects: list[int]) -> list[int]:
-    """Return the workers to blame, or nobody if that is not clear."""
+    """Return the workers to blame, or [] if that is not clear."""
     if any(meeting.doubtful for meeting in circle.meetings):
         return []
     if len(suspects) == 1:
@@ -73,6 +79,7 @@ def _link(graph: WaitGraph, meeting: Meeting) -> str:
 
 
 def deadlock(graph: WaitGraph, circle: Sink) -> Root:
+    """Describe the waits of a circle, and name the rank to blame if there is a clear one."""
     index, on_cycle = graph.index, _a_cycle(graph, circle)
     suspects = on_cycle if len(on_cycle) <= _MAX_SUSPECTS else []
     suspects = [worker for worker in suspects if not _a_cycle(graph, circle, without=worker)]

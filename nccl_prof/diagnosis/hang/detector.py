@@ -13,17 +13,20 @@ _IDLE_STEPS = 3
 
 
 class Hangs(Detector):
+    """Reports hangs as part of a diagnosis. The search itself is in `hangs.examine`."""
+
     kinds = ("hang",)
 
     def result(self, record: Record) -> DetectorResult:
+        """Return the findings, what could not be checked, and any reason to doubt the job."""
         facts, activity = record.facts, record.facts.activity
         hung = examine(facts, self.question.hang_timeout_ns, is_final=not self.question.is_live)
         has_progress = len(activity.unfinished) or (activity.latest["done_number"] >= 0).any()
         blind_spot, doubts = hung.blind_spot, list(filter(None, [hung.doubt]))
         if not (hung.findings or has_progress or facts.index.is_dump):
             blind_spot = "NCCL reported no operation's progress."
-        longest_ns = int(record.account.all_times.duration_ns.max(initial=0))
-        has_stopped = facts.idle_ns > max(_MIN_IDLE_NS, _IDLE_STEPS * longest_ns)
+        longest_step_ns = int(record.account.all_times.duration_ns.max(initial=0))
+        has_stopped = facts.idle_ns > max(_MIN_IDLE_NS, _IDLE_STEPS * longest_step_ns)
         if has_stopped and not facts.metadata.has_exited and facts.log is None:
             doubts = [f"its calls stopped {format_ns(facts.idle_ns)} before the trace ends"]
         elif hung.blind_spot:

@@ -1,4 +1,11 @@
-"""Finds the rank that failed first, among those that exited, were killed or froze."""
+"""Finds the rank that failed first, among those that exited, were killed or froze.
+
+When one rank dies, the others hang, and a watchdog or the launcher ends them too. When a job hangs
+for another reason, its ranks are also ended after a while. So a rank's end counts as a cause only
+if the job had not already been stuck for long.
+
+A *worker* is one rank of the job, and a *meeting* is a call that some workers wait in.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,12 +18,16 @@ from nccl_prof.diagnosis.hang.lives import Fate, describe_fate
 from nccl_prof.diagnosis.hang.root import Root
 from nccl_prof.diagnosis.hang.wait_graph import MIN_STALL_NS, Meeting, WaitGraph
 
-# A rank that kept others waiting for this long before it ended was hung, and its end is no news.
+# A rank that kept others waiting for this long before it ended was already hung. Its end is then an
+# effect of the hang, and not the cause.
 _MAX_SHUTDOWN_NS = 10 * 10**9
 
 
 def _end_ns(graph: WaitGraph) -> dict[int, tuple[int, int]]:
-    """Return the workers that ended before their time, each with the bounds of when it did."""
+    """Return the earliest and latest possible time of the end of each worker that ended early.
+
+    Closing a communicator that a meeting still needs counts as an end too.
+    """
     ends_ns = {
         worker: life.ended_ns
         for worker, life in enumerate(graph.lives.of_worker)
@@ -31,7 +42,7 @@ def _end_ns(graph: WaitGraph) -> dict[int, tuple[int, int]]:
 
 
 class Failures:
-    """Tells the workers whose end stopped the job from those that ended because it had stopped."""
+    """Separates the workers whose end stopped the job from those that ended because of that."""
 
     def __init__(self, graph: WaitGraph) -> None:
         self._graph, self._end_ns = graph, _end_ns(graph)
@@ -49,6 +60,7 @@ class Failures:
         self.workers = {each for each in self._end_ns if not self._outlived_the_hang(each)}
 
     def _outlived_the_hang(self, worker: int) -> bool:
+        """Tell whether the job had already been stuck for long when this worker ended."""
         graph, life = self._graph, self._graph.lives[worker]
         patience_ns = min(graph.stall_ns, graph.usual_stall_ns) if life.was_killed else MIN_STALL_NS
         if meetings := graph.meetings_of.get(worker):
@@ -66,19 +78,20 @@ class Failures:
         return idle_ns >= (MIN_STALL_NS if was_last else _MAX_SHUTDOWN_NS)
 
     def _first(self) -> list[int]:
-        """Return those that failed first. There are several if the trace cannot order them."""
+        """Return the workers that failed first: several, if the trace cannot order them."""
         graph, lives = self._graph, self._graph.lives
         # A rank that was cancelled, or that aborted a call, was reacting to another's failure.
         reacted = {
             w for w in self.workers if lives[w].fate == Fate.CANCELLED or graph.has_closed(w)
         }
         workers = (self.workers - reacted) or self.workers
-        by_ns = min(self._end_ns[worker][1] for worker in workers)
-        first = {worker for worker in workers if self._end_ns[worker][0] <= by_ns}
-        on_host = Counter(graph.index.host)
-        n_first = Counter(graph.index.host[worker] for worker in first)
-        if all(on_host[host] == n for host, n in n_first.items()):
+        first_end_by_ns = min(self._end_ns[worker][1] for worker in workers)
+        first = {worker for worker in workers if self._end_ns[worker][0] <= first_end_by_ns}
+        n_workers_on_host = Counter(graph.index.host)
+        n_first_on_host = Counter(graph.index.host[worker] for worker in first)
+        if all(n_workers_on_host[host] == n for host, n in n_first_on_host.items()):
             return sorted(first)  # Either the host died, or its launcher ended all of its ranks.
+        # A worker that was waiting for another of these is that one's victim.
         waiting = {
             worker
             for worker in first
@@ -87,6 +100,7 @@ class Failures:
         return sorted((first - waiting) or first)
 
     def roots(self) -> Iterator[Root]:
+        """Yield one root cause for the workers that failed first, if they stopped the job."""
         graph, lives = self._graph, self._graph.lives
         needing = [each for each in graph.stuck if self.workers.intersection(graph.gone_from(each))]
         if not self.workers:
@@ -115,6 +129,7 @@ class Failures:
         return n_cut_short >= len(first) and all(lives[w].fate == Fate.CRASHED for w in first)
 
     def _where(self, worker: int, meeting: Meeting | None) -> str:
+        """Return the end of a sentence, which names the call that others wait in, or ""."""
         if meeting is None:
             return ""
         index = self._graph.index

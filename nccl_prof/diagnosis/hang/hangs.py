@@ -1,7 +1,10 @@
 """Explains why a job has stopped, from a trace, a tape or flight recorder dumps.
 
-The order matters, because a wrong name is worse than none. Calls that disagree come first, then
-ranks that have died, and only then the places where the graph of waiting ends.
+It looks for *roots*, which are root causes. The order matters, because to blame the wrong rank is
+worse than to blame none. Calls that disagree come first, then ranks that have died, and only then
+the *sinks*, which are the places where the graph of who waits for whom ends.
+
+The package's docstring defines the three sources, and the terms worker and meeting.
 """
 
 import time
@@ -35,14 +38,18 @@ _MIN_DOUBTFUL_WAIT_NS = 200_000_000
 
 @dataclass(frozen=True)
 class Hung:
+    """Holds the result of a search for a hang. It has no findings if there is no hang."""
+
     findings: list[Finding] = field(default_factory=list)
     last_calls: list[RankGroup] = field(default_factory=list)
     blind_spot: str | None = None  # This says why the job may be hung, though there is no finding.
-    doubt: str | None = None  # This follows "the job cannot be cleared:".
+    # This says why the job may not be healthy. It follows the words "the job cannot be cleared:".
+    doubt: str | None = None
     problems: list[str] = field(default_factory=list)  # These are about files that were left out.
 
 
 def _explain(graph: WaitGraph, sink: Sink, wanted_in: dict[int, Meeting]) -> Root:
+    """Explain one sink. `wanted_in` gives, for each awaited worker, a meeting that waits for it."""
     if not sink.meetings:
         return stalls.not_coming(graph, sink.workers[0], wanted_in[sink.workers[0]])
     if earlier := wrong_calls.earlier_mismatch(graph, sink.meetings[0]):
@@ -53,7 +60,10 @@ def _explain(graph: WaitGraph, sink: Sink, wanted_in: dict[int, Meeting]) -> Roo
 
 
 def _without_side_effects(graph: WaitGraph, found: list[Root], has_others: bool) -> list[Root]:
-    """Drop the stalls that may only follow from another root."""
+    """Drop the roots of cause "stalled" that may only be an effect of another root.
+
+    `has_others` says whether a mismatch or a dead rank has already been found.
+    """
     if graph.index.is_tape:
         # A tape has no heartbeats, so a kernel that has not moved yet may only be slow.
         return [root for root in found if root.cause in ("absent", "mismatch", "deadlock")]
@@ -66,6 +76,7 @@ def _without_side_effects(graph: WaitGraph, found: list[Root], has_others: bool)
 
 
 def _roots(graph: WaitGraph) -> list[Root]:
+    """Return the root causes of a hang, or [] if the job is not hung."""
     roots, failures = list(wrong_calls.mismatches(graph)), Failures(graph)
     mismatched = {root.call.comm for root in roots if root.call}
     settled: set[Meeting | int] = {each for each in graph.stuck if each.call.comm in mismatched}
@@ -112,7 +123,7 @@ def _blind_spot(graph: WaitGraph, has_stopped: bool) -> str | None:
 
 
 def _doubt(graph: WaitGraph) -> str | None:
-    """Say so if a call has waited for too long to be healthy, though not enough to be a hang."""
+    """Return a reason not to call the job healthy, although no hang was found, or None."""
     usual_ns = TIMES_LONGEST_WAIT * graph.standings.facts.activity.longest_ns
     waited_ns = max(map(graph.waited_ns, graph.meetings.values()), default=0)
     if waited_ns > max(usual_ns, _MIN_DOUBTFUL_WAIT_NS):
@@ -129,38 +140,41 @@ def _doubt(graph: WaitGraph) -> str | None:
 def examine(facts: TraceFacts, timeout_ns: int | None, is_final: bool = True) -> Hung:
     """Look for a hang. With no `timeout_ns`, the trace itself shows how long a wait is too long.
 
-    A caller that follows a running job passes `is_final=False`, and gets only the findings and
-    their table. That is much quicker while the job is healthy.
+    A caller that follows a running job passes `is_final=False`. It then gets the table of each
+    rank's last call only if there is a finding, and a healthy job is dismissed much more quickly.
     """
+    # Of other tools' logs, only the flight recorder's dumps are searched for hangs.
     if facts.log is not None and not facts.index.is_dump:
         return Hung()
     lives, unfinished = Lives(facts), unfinished_calls(facts)
     fates = {life.fate for life in lives.of_worker}
-    is_timeless = facts.index.is_dump or facts.index.is_tape
+    lacks_heartbeats = facts.index.is_dump or facts.index.is_tape
     if fates == {Fate.EXITED} and not unfinished and not facts.activity.has_hidden_progress:
         return Hung(problems=lives.problems)
     # A running job always has unfinished calls. Nearly always, none of them has waited for long.
-    shortest_ns = MIN_STALL_NS if timeout_ns is None else timeout_ns
+    shortest_hang_ns = MIN_STALL_NS if timeout_ns is None else timeout_ns
     oldest_ns = min((call.call_ns for call in unfinished), default=facts.metadata.last_seen_ns)
-    is_moving = max(facts.metadata.last_seen_ns - oldest_ns, facts.idle_ns) < shortest_ns
-    if fates == {Fate.ALIVE} and is_moving and not is_timeless and not is_final:
+    is_moving = max(facts.metadata.last_seen_ns - oldest_ns, facts.idle_ns) < shortest_hang_ns
+    if fates == {Fate.ALIVE} and is_moving and not lacks_heartbeats and not is_final:
         return Hung()
 
     graph = WaitGraph(Standings(facts, unfinished), lives, timeout_ns)
     findings = findings_of(graph, _roots(graph))
-    has_stopped = facts.idle_ns >= graph.stall_ns and fates != {Fate.EXITED} and not is_timeless
-    if not findings and facts.idle_ns >= shortest_ns:
+    has_stopped = (
+        facts.idle_ns >= graph.stall_ns and fates != {Fate.EXITED} and not lacks_heartbeats
+    )
+    if not findings and facts.idle_ns >= shortest_hang_ns:
         ranks = facts.index.world_rank
         stacks = {ranks[w]: life.stack for w, life in enumerate(lives.of_worker) if life.stack}
         findings += filter(None, [hang_in_set_up(stacks, set(ranks))])
     is_unfinished = any(call.progress != Progress.CALLED for call in unfinished)
-    is_unclean = is_unfinished if is_timeless else fates != {Fate.EXITED}
+    is_unclean = is_unfinished if lacks_heartbeats else fates != {Fate.EXITED}
     culprits = {rank for finding in findings for rank in finding.ranks}
     return Hung(
         [with_places(finding, facts) for finding in findings],
         rank_groups(graph, culprits) if findings or (is_unclean and is_final) else [],
         None if findings else _blind_spot(graph, has_stopped),
-        None if findings or is_timeless else _doubt(graph),
+        None if findings or lacks_heartbeats else _doubt(graph),
         lives.problems,
     )
 

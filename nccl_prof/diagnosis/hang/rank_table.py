@@ -8,6 +8,7 @@ from nccl_prof.diagnosis.hang.lives import describe_fate
 from nccl_prof.diagnosis.hang.stacks import place_of
 from nccl_prof.diagnosis.hang.wait_graph import WaitGraph
 
+# A call's communicator, function, sequence number and progress, as `RankGroup` holds them.
 _Described = tuple[str | None, str | None, int | None, str | None]
 
 
@@ -19,12 +20,17 @@ def latest_call(graph: WaitGraph, worker: int) -> Call | None:
 
 
 def place_in_code(graph: WaitGraph, worker: int) -> str | None:
+    """Return a worker's line of code, from its stack or else from its latest call."""
     call = latest_call(graph, worker)
     return place_of(graph.lives[worker].stack) or (call.site if call else None)
 
 
 def rank_groups(graph: WaitGraph, culprits: set[int]) -> list[RankGroup]:
-    """Return the groups of the `culprits`, which are world ranks, and then the largest first."""
+    """Group the ranks that are in the same position.
+
+    The groups of the `culprits`, which are world ranks, come first. The others follow, the largest
+    first.
+    """
     index, has_heartbeats = graph.index, not (graph.index.is_dump or graph.index.is_tape)
     alike = defaultdict(list)
     for worker, rank in enumerate(index.world_rank):

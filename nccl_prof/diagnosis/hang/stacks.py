@@ -37,27 +37,38 @@ def is_in_set_up(finding: Finding) -> bool:
 
 
 def hang_in_set_up(stacks: Mapping[int, "Stack"], all_ranks: set[int]) -> Finding | None:
-    """Explain a job that has stopped with no call pending. The keys of `stacks` are world ranks."""
+    """Return a finding if some ranks' stacks show them stuck in making a communicator.
+
+    This is for a job that has stopped with no call pending. The keys of `stacks` are world ranks.
+    """
     seen = {rank: stack for rank, stack in sorted(stacks.items()) if stack.threads}
     waiting = [rank for rank, stack in seen.items() if is_making_communicator(stack)]
     if not waiting:
         return None
     elsewhere = sorted(seen.keys() - set(waiting))
-    there = f"{named_ranks(waiting)} {'is' if len(waiting) == 1 else 'are'} making a communicator"
-    there += f" at {place_of(seen[waiting[0]])}"
+    waiting_text = (
+        f"{named_ranks(waiting)} {'is' if len(waiting) == 1 else 'are'} making a communicator"
+    )
+    waiting_text += f" at {place_of(seen[waiting[0]])}"
     # A communicator of a few ranks does not need the others, so only a minority is blamed.
     is_majority = 2 * len(waiting) > len(all_ranks) or len(all_ranks) == 2
     culprits = elsewhere if is_majority else []
     if culprits:
-        summary = f"{named_ranks(culprits)} never joined, while {there}"
+        summary = f"{named_ranks(culprits)} never joined, while {waiting_text}"
         advice = f"Rank {culprits[0]} is at {place_of(seen[culprits[0]])}."
     elif unseen := all_ranks - seen.keys():
-        summary, advice = there, f"There is no stack of {named_ranks(unseen)}."
+        summary, advice = waiting_text, f"There is no stack of {named_ranks(unseen)}."
         advice += f" Of the others, look at {named_ranks(elsewhere)}." if elsewhere else ""
     elif elsewhere:
-        summary, advice = there, "The other ranks are elsewhere. Check which of them should join."
+        summary, advice = (
+            waiting_text,
+            "The other ranks are elsewhere. Check which of them should join.",
+        )
     else:
-        summary, advice = there, "Check that all make the same one, and can reach each other."
+        summary, advice = (
+            waiting_text,
+            "Check that all make the same one, and can reach each other.",
+        )
     evidence: dict[str, object] = dict.fromkeys(("comm", "func", "seq", "waited_ns"))
     evidence |= {"oldest_unfinished": [], "making_communicator": waiting}
     return Finding(

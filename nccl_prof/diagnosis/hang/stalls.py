@@ -1,4 +1,9 @@
-"""Explains a hang whose calls agree and whose ranks are alive: who has not come, or not ended."""
+"""Explains a hang whose calls agree and whose ranks are alive.
+
+Either a rank has not come to a call that others wait in, or all have come and the call does not
+finish. Each explanation is a `Root`, which is a root cause. A *worker* is one rank of the job, a
+*meeting* is a call that some workers wait in, and a *dump* comes from PyTorch's flight recorder.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +23,7 @@ from nccl_prof.diagnosis.hang.wait_graph import (
 from nccl_prof.diagnosis.hang.wrong_calls import calls_in
 from nccl_prof.reader.shapes import WAIT_FOR_ALL
 
+# It takes this many ranks for a majority to show that one of them is behind.
 _MIN_TO_COMPARE = 3
 
 
@@ -29,6 +35,7 @@ def not_coming(graph: WaitGraph, worker: int, meeting: Meeting) -> Root:
         since_ns = call.call_ns
     patience_ns = min(graph.stall_ns, graph.waited_ns(meeting)) / 2
     waiting = f"{name_of(call, index)} is waiting for rank {index.world_rank[worker]}"
+    # To be blamed, the worker must have been seen alive for a good part of the wait.
     is_unseen = life.last_seen_ns - since_ns < patience_ns or worker in graph.meetings_of
     if is_unseen and not index.is_dump:
         what = f"{waiting}, whose files end too early to judge it"
@@ -52,7 +59,7 @@ def not_coming(graph: WaitGraph, worker: int, meeting: Meeting) -> Root:
 
 
 def _action(graph: WaitGraph, meeting: Meeting, workers: list[int]) -> Action:
-    """Advise draining only one host, and only if every rank's call is known to agree."""
+    """Advise draining a host only if all `workers` are on it, and all calls are known to agree."""
     calls = calls_in(graph, meeting)
     is_known = len(calls) == graph.standings.n_needed(meeting.call) and all(
         call.bytes and call.dtype and (call.root is not None or call.func in WAIT_FOR_ALL)
@@ -67,7 +74,7 @@ def _action(graph: WaitGraph, meeting: Meeting, workers: list[int]) -> Action:
 
 
 def not_finishing(graph: WaitGraph, meeting: Meeting) -> Root:
-    """Explain a meeting that is stuck although no recorded rank is lacking."""
+    """Explain a meeting that is stuck although it waits for no rank that was recorded."""
     index, call, facts = graph.index, meeting.call, graph.standings.facts
     name, inside = name_of(call, index), [each.worker for each in meeting.inside]
     members = [facts.metadata.members[each] for each in facts.activity.stuck_senders if each >= 0]
@@ -97,7 +104,9 @@ def not_finishing(graph: WaitGraph, meeting: Meeting) -> Root:
 
 
 def unrecorded(graph: WaitGraph, meeting: Meeting) -> Root:
+    """Explain a meeting that needs ranks of which there is no record."""
     call, name = meeting.call, name_of(meeting.call, graph.index)
+    # A roster lists a communicator's world ranks. Not every source has one.
     if (roster := graph.standings.facts.metadata.rosters.get(call.comm)) is None:
         return Root(
             "unknown", [], call, f"{name} may be waiting for a rank that was not recorded", True
@@ -130,16 +139,23 @@ def _laggards(graph: WaitGraph, meeting: Meeting) -> list[int]:
     if not graph.index.is_dump:
         return []
     for comm in {call.comm for worker in waiters for call in standings.pending[worker]}:
-        own = [worker for worker in standings.worker_of_rank[comm].values() if worker in waiters]
-        reached = [standings.reached(worker, comm) for worker in own]
+        comm_waiters = [
+            worker for worker in standings.worker_of_rank[comm].values() if worker in waiters
+        ]
+        reached = [standings.reached(worker, comm) for worker in comm_waiters]
         usual, n_usual = Counter(reached).most_common(1)[0]
-        if len(own) >= _MIN_TO_COMPARE and 2 * n_usual > len(own):
-            behind |= {worker for worker, seq in zip(own, reached, strict=True) if seq < usual}
+        if len(comm_waiters) >= _MIN_TO_COMPARE and 2 * n_usual > len(comm_waiters):
+            behind |= {
+                worker for worker, seq in zip(comm_waiters, reached, strict=True) if seq < usual
+            }
     return sorted(behind) if 2 * len(behind) < len(waiters) else []
 
 
 def stopped_early(graph: WaitGraph, meetings: list[Meeting], named: set[int]) -> Iterator[Root]:
-    """Find the ranks of a dump that only look like victims, because they too stopped calling."""
+    """Find the ranks of a dump that look like victims, but stopped calling before the others.
+
+    `named` has the workers that have been blamed already.
+    """
     # The first and the last rank often wait for their GPUs, in order to log.
     ends = {0, max(graph.index.world_rank)}
     for meeting in meetings:
@@ -151,10 +167,10 @@ def stopped_early(graph: WaitGraph, meetings: list[Meeting], named: set[int]) ->
 
 
 def only_posted(graph: WaitGraph, circle: Sink) -> Root | None:
-    """Explain a circle in a dump, if it rests on a send or a receive that need not be blocking.
+    """Explain a cycle of waits in a dump, if it rests on a send or receive that need not block.
 
     A receive may be posted long before it is needed. So a rank that has only that unfinished, and
-    that never called the collective that the others wait in, is absent.
+    that never called the collective that the others wait in, is absent and not deadlocked.
     """
     meeting = max(circle.meetings, key=lambda each: len(each.inside))
     if not graph.index.is_dump or meeting.call.peer is not None:

@@ -1,4 +1,17 @@
-"""Gathers what a source knows about each rank's calls, in one form for traces, tapes and dumps."""
+"""Works out how far each rank has got with its calls, in one form for traces, tapes and dumps.
+
+The package's docstring defines those three sources, and the terms worker, member and message. This
+file also uses these terms:
+
+- A call is *pending* if it is known not to have finished.
+- A call is *passed* if it has finished, or if NCCL does not report its progress.
+- A *series* is a run of calls that share one counter of sequence numbers (`seq`). A call's `number`
+  is instead its place among all of its rank's calls on the communicator.
+- A *mark* is a row of the table `progress`. It names a member's last issued, last finished or
+  oldest unfinished call, even if that call itself was not recorded.
+- A worker has *losses* if some of its records are missing, for any reason. *Drops* are the losses
+  that leave holes at unknown places, as a full buffer does.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,9 +33,9 @@ def calls_of(rows: Columns, metadata: TraceMetadata) -> Iterator[Call]:
     """Make a call of each row. The rows have the columns of `Ops` that describe one."""
     state, is_dump = rows["state"], metadata.index.is_dump
     has_started = (state == State.RUNNING) | ((state == State.ABORTED) & (rows["n_channels"] > 0))
-    kinds = [Progress.FINISHED, Progress.CALLED, Progress.RUNNING]
-    kinds.append(Progress.UNFINISHED if is_dump else Progress.QUEUED)
-    kind = np.select([state == State.DONE, state == State.UNKNOWN, has_started], [0, 1, 2], 3)
+    progress_by_code = [Progress.FINISHED, Progress.CALLED, Progress.RUNNING]
+    progress_by_code.append(Progress.UNFINISHED if is_dump else Progress.QUEUED)
+    codes = np.select([state == State.DONE, state == State.UNKNOWN, has_started], [0, 1, 2], 3)
     index, peer, shape = metadata.index, rows["peer"], rows["shape"]
 
     def known(values: Array, where: Array | None = None) -> list[int | None]:
@@ -41,7 +54,7 @@ def calls_of(rows: Columns, metadata: TraceMetadata) -> Iterator[Call]:
         "peer": known(peer, metadata.shapes.flag("is_p2p")[shape] & (peer >= 0)),
         "root": known(peer, metadata.shapes.flag("has_root")[shape] & (peer >= 0)),
         "call_ns": np.where(rows["call_ns"] == UNKNOWN, 0, rows["call_ns"]).tolist(),
-        "progress": [kinds[each] for each in kind.tolist()],
+        "progress": [progress_by_code[each] for each in codes.tolist()],
         "is_counted_apart": (rows["enqueued"] == 0).tolist(),
         **{name: known(rows[name]) for name in ("seq", "bytes", "step", "start_ns")},
         **{name: of_shape(name) for name in ("func", "dtype", "region", "site")},
@@ -100,12 +113,12 @@ def oldest_wait_ns(facts: TraceFacts) -> int:
 
 
 def _is_behind(call: Call, first: Call) -> bool:
-    """Tell whether a dump's send or receive waits for an earlier one on its communicator."""
+    """Tell whether a dump's call must wait for `first`, an earlier one on its communicator."""
     return call.comm == first.comm and call.seq is not None and call.seq != first.seq
 
 
 class Part(Enum):
-    """Says what is known of a rank's part in a call that another rank waits in."""
+    """Says what is known of a rank's own part in a collective or message that another waits in."""
 
     FINISHED = "finished"
     NOT_CALLED = "not called"
@@ -153,9 +166,12 @@ class Standings:
         return last
 
     def _add_calls_that_were_not_enqueued(self) -> None:
-        """Add calls that NCCL has not enqueued yet, as when it waits to make a connection.
+        """Treat as pending the calls that NCCL has not enqueued yet, as while it connects.
 
-        Symmetric kernels are never enqueued either, but then all ranks have such calls.
+        The plugin counts such calls in a separate series (`is_counted_apart`). Symmetric kernels
+        are never enqueued either, but then all ranks have such calls. So a call becomes pending
+        only if it is its worker's only one in that series, if its `seq` directly follows the
+        worker's last enqueued call, and if some other worker has only enqueued calls.
         """
         last = self._last_called()
         for series, apart in list(last.items()):
@@ -174,11 +190,15 @@ class Standings:
                     self.pending[worker].append(call._replace(is_counted_apart=False))
 
     def _add_calls_that_cannot_have_finished(self) -> None:
-        """Add calls that look finished or have no progress, but that some rank has never made."""
+        """Treat a passed call as pending if a rank that it needs has never made it.
+
+        An AllReduce, for example, cannot finish before every rank has called it, whatever NCCL
+        reports. This can be concluded only if no call is missing from the trace.
+        """
         metadata = self.facts.metadata
         if not metadata.is_complete:
             return
-        is_running = {
+        running_workers = {
             call.worker
             for own in self.pending.values()
             for call in own
@@ -197,8 +217,10 @@ class Standings:
                 for worker in self.needed(first)
                 if worker in last or not metadata.lacks_beginning
             ]
+            # All of the workers have called this `seq`, so any that went further is stuck in the
+            # next.
             reached = min(seqs)
-            for worker in last.keys() - is_running:
+            for worker in last.keys() - running_workers:
                 call = self._passed.get((worker, series))
                 if call and (call.seq or 0) > reached and call.func != "Send":
                     call = call._replace(seq=reached + 1, progress=Progress.CALLED, start_ns=None)
@@ -207,6 +229,7 @@ class Standings:
                     self.pending[worker].append(call)
 
     def n_needed(self, call: Call) -> int:
+        """Return how many ranks must take part in a call, whether or not they were recorded."""
         return self.index.comm_size[call.comm] if call.peer is None else 2
 
     def needed(self, call: Call) -> list[int]:
@@ -256,10 +279,15 @@ class Standings:
         return marks
 
     def reached(self, worker: int, comm: int) -> int:
+        """Return how far a worker has got on a communicator, as `_marks` defines it, or -1."""
         return self._marks.get((worker, comm), -1)
 
     def part_of(self, worker: int, call: Call) -> Part:
-        """Say what has become of a worker's part in a call, given that it has none pending."""
+        """Say what has become of a worker's part in a call, given that the part is not pending.
+
+        The best evidence is the worker's last passed call in the same series. If that does not
+        reach as far as `call`, the marks decide.
+        """
         if call.seq is None:
             return Part.NOT_CALLED
         if self.index.is_dump and call.peer is not None:
@@ -276,8 +304,8 @@ class Standings:
         if call.peer is not None:
             has_gaps = worker in self._with_gaps
             return self._unrecorded_part(worker, call) if has_gaps else Part.NOT_CALLED
-        place = call.seq if self.index.is_dump else call.number
-        if call.progress != Progress.CALLED and self.reached(worker, call.comm) >= place:
+        position = call.seq if self.index.is_dump else call.number
+        if call.progress != Progress.CALLED and self.reached(worker, call.comm) >= position:
             return Part.FINISHED
         # A full buffer loses calls without leaving a mark, so the call before must have been seen.
         is_up_to_date = theirs is not None and theirs.seq == call.seq - 1
@@ -302,6 +330,7 @@ class Standings:
 
     @cached_property
     def _message_marks(self) -> dict[tuple[int, Series], list[ProgressRow]]:
+        """Return the marks that name a send or a receive, by worker and series."""
         marks = defaultdict(list)
         for mark in self.facts.newer_marks:
             if mark.peer is not None:
@@ -310,7 +339,7 @@ class Standings:
         return marks
 
     def _unrecorded_part(self, worker: int, call: Call) -> Part:
-        """Judge a send or a receive on a worker that did not record all of its calls."""
+        """Judge from its marks whether a worker with gaps in its records has done a message."""
         for mark in self._message_marks.get((worker, call.series), ()):
             if mark.mark == "last_finished" and (mark.seq or 0) >= (call.seq or 0):
                 return Part.FINISHED
@@ -319,13 +348,13 @@ class Standings:
         return Part.NOT_RECORDED
 
     def finished_part(self, worker: int, call: Call) -> Call | None:
-        """Return a worker's own part in a call, if that is the last of its kind that it passed."""
+        """Return the worker's call that matches `call`, if it is its last passed in that series."""
         theirs = self._passed.get((worker, call.series))
         return theirs if theirs is not None and theirs.seq == call.seq else None
 
     @cached_property
     def last_passed_on(self) -> dict[int, list[list[Call]]]:
-        """Return each communicator's last passed calls, in lists of those that had to meet."""
+        """Return each communicator's last passed calls, grouped by collective or by message."""
         alike: dict[Key, list[Call]] = defaultdict(list)
         for call in self._passed.values():
             if call.seq is not None:
@@ -349,6 +378,7 @@ class Standings:
 
     @cached_property
     def last_calls(self) -> dict[int, Call]:
+        """Return each worker's latest passed call, on any communicator."""
         return {
             call.worker: call for call in sorted(self._passed.values(), key=lambda c: c.call_ns)
         }

@@ -1,4 +1,8 @@
-"""Turns the roots of a hang into findings."""
+"""Turns the root causes of a hang into findings, each with a summary, advice and evidence.
+
+A *worker* is one rank of the job, identified by its index in the trace. A *victim* is a rank that
+has a pending call and is not blamed.
+"""
 
 from collections import Counter, defaultdict
 
@@ -10,7 +14,9 @@ from nccl_prof.diagnosis.hang.root import Root
 from nccl_prof.diagnosis.hang.wait_graph import WaitGraph
 from nccl_prof.diagnosis.labels import Labels, with_labels
 
+# The advice says how long the victims have waited only if that is at least this long.
 _MIN_WAIT_TOLD_NS = 10**9
+# These are the values of `Root.cause`, in the order in which their findings are listed.
 _ORDER = ("mismatch", "dead", "absent", "queued", "deadlock", "stalled", "unknown")
 _ADVICE = {
     "absent": "Its process was alive and not in NCCL.",
@@ -37,6 +43,7 @@ _IN_GENERAL = {
 
 
 def _oldest_unfinished(graph: WaitGraph) -> list[dict[str, object]]:
+    """Group the ranks that have pending calls by the call that each is held up in."""
     alike, index = defaultdict(list), graph.index
     for call in filter(None, (latest_call(graph, worker) for worker in graph.standings.pending)):
         key = index.comm_name[call.comm], call.func, call.seq, call.bytes, call.progress.value
@@ -86,6 +93,7 @@ def _advice(graph: WaitGraph, root: Root, workers: list[int]) -> str:
 
 
 def _finding(graph: WaitGraph, roots: list[Root], victims: list[int]) -> Finding:
+    """Make one finding from roots that have the same cause. The first supplies the details."""
     root, index, facts = roots[0], graph.index, graph.standings.facts
     workers, call = sorted({worker for each in roots for worker in each.workers}), root.call
     meeting = call and graph.meetings.get(graph.key_of(call))

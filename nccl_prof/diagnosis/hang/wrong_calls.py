@@ -1,4 +1,8 @@
-"""Finds the hangs that come from calls that disagree between ranks."""
+"""Finds the hangs that come from calls that disagree between ranks.
+
+A *worker* is one rank of the job, and a *meeting* is a collective, or a send and its receive, in
+which some worker is waiting. A `Root` is a root cause.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -24,6 +28,7 @@ def _as_root(graph: WaitGraph, found: Disagreement, waited_in: Call) -> Root:
 
 
 def _compare(graph: WaitGraph, calls: list[Call]) -> Disagreement | None:
+    """Compare calls. The earlier calls that break a tie are looked up only if these disagree."""
     if compare_calls(calls, n_ranks := graph.standings.n_needed(calls[0])) is None:
         return None
     return compare_calls(calls, n_ranks, graph.standings.made_before(calls[0].comm))
@@ -49,7 +54,12 @@ def _oldest_collectives(graph: WaitGraph) -> dict[int, list[Call]]:
 
 
 def _other_function(graph: WaitGraph, oldest: list[Call]) -> Disagreement | None:
-    """Compare the ranks' oldest collectives, unless some rank is simply further on."""
+    """Find ranks that wait in different functions, such as AllReduce against AllGather.
+
+    Each function has its own sequence numbers, so such calls are not in one meeting. `oldest` has
+    each rank's oldest pending collective on one communicator. Nothing is reported if some rank may
+    simply be further on.
+    """
     meetings = (graph.meetings.get(key) for key in {graph.key_of(call) for call in oldest})
     if len({call.func for call in oldest}) < 2 or any(
         each and (each.finished or each.hidden) for each in meetings
@@ -79,7 +89,11 @@ def mismatches(graph: WaitGraph) -> Iterator[Root]:
 
 
 def earlier_mismatch(graph: WaitGraph, meeting: Meeting) -> Root | None:
-    """Look for wrong calls that finished, and left data behind on which a later call is stuck."""
+    """Look for wrong calls that finished, and left data behind on which a later call is stuck.
+
+    First compare the ranks' last finished calls. Then look for a rank that has made more or fewer
+    collectives on the communicator than the majority.
+    """
     standings, comm = graph.standings, meeting.call.comm
     if graph.index.is_dump:
         return None  # A dump's finished calls may share a `seq`.
