@@ -18,12 +18,13 @@ MAX_FAULTS = 100
 MAX_SLOWDOWN_FACTOR = 1000
 MAX_OVERSUBSCRIPTION = 1000
 MAX_SEED = 2**63 - 1  # The largest integer in TOML.
-MAX_JITTER = 100
-MAX_RUN_AHEAD = 100
+MAX_JITTER = 100  # Jitter scales the noise. A healthy job has 1.
+MAX_RUN_AHEAD = 100  # The steps by which a host may be ahead of its GPU.
 MAX_CLOCK_DRIFT_PPM = 1000
 # How deeply steps may be nested with `do`, `graph` and `group`.
 MAX_DEPTH = 6
-# The items are counted with every `repeat` written out.
+# An item is one entry of a step, such as a call or some compute. The items are counted with every
+# `repeat` written out.
 MAX_ITEMS_IN_STEP = 100_000
 # The calls are summed over all ranks. A step is held in memory, at about 400 bytes for each call.
 MAX_CALLS_IN_STEP = 8_000_000
@@ -31,11 +32,12 @@ MAX_CALLS_IN_STEP_WITHOUT_TRACE = 10_000_000
 # This many calls take about an hour to simulate, and make 50 GB of trace.
 MAX_CALLS = 1_000_000_000
 MAX_LAYERS = 10_000
-MAX_STAGES = 512
+MAX_STAGES = 512  # Of a pipeline.
 # This bounds each of a model's other sizes, such as its vocabulary or its batch.
 MAX_MODEL_DIMENSION = 100_000_000
 
-# In a live run, every rank expands the whole job's step, and threads share one interpreter.
+# A live run moves real data in real time. It is kept small, because every rank builds the whole
+# job's step, and ranks that are threads share one interpreter.
 MAX_LIVE_RANKS = 1024
 MAX_LIVE_THREADS = 64
 # MPI counts a message's bytes in an int.

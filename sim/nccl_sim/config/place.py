@@ -53,7 +53,10 @@ class Place:
 
 
 def _line_key(path: KeyPath) -> KeyPath:
-    """Drop each index 0, so that a single [step] is found like the first [[step]] of a list."""
+    """Return the key under which the line of `path` is stored.
+
+    Each index 0 is dropped, so that a single [step] is found like the first [[step]] of a list.
+    """
     return tuple(part for part in path if part != 0)
 
 

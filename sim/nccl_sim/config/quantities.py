@@ -66,7 +66,10 @@ def check_time(value: Any) -> str:
 
 
 def parse_world_ranks(value: Any, n_ranks: int, owner: str = "The job") -> tuple[int, ...]:
-    """Parse a number, a list or text such as "0,4-7" into sorted ranks with no repeats."""
+    """Parse a number, a list or text such as "0,4-7" into sorted ranks with no repeats.
+
+    The ranks must be below `n_ranks`. `owner` names the job or the communicator in an error.
+    """
     parts = value if isinstance(value, list | tuple | range) else [value]
     if len(parts) == 0 or not all(isinstance(part, str | numbers.Integral) for part in parts):
         raise Error(f'{shown(value)} is not a list of ranks. Write it as 3 or "0,4-7".')

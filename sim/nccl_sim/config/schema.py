@@ -51,10 +51,10 @@ class _UnknownKeyError(_InvalidError):
 
 @dataclass
 class _Progress:
-    """One validation counts here, by dataclass, the tables in lists that it has reached."""
+    """Counts the tables in lists during one validation, by dataclass, for `check_limits`."""
 
-    n_open: Counter[type] = field(default_factory=Counter)
-    n_seen: Counter[type] = field(default_factory=Counter)
+    n_open: Counter[type] = field(default_factory=Counter)  # The current depth of nesting.
+    n_seen: Counter[type] = field(default_factory=Counter)  # All tables so far.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ CHECKED_LATER = ParsedBy(lambda value: value)
 
 @dataclass(frozen=True)
 class KeysOf:
-    """Marks a table whose keys are the fields of `table_class`, in any spelling."""
+    """Marks a table whose keys are the fields of `table_class`, ignoring case and separators."""
 
     table_class: type
 
@@ -109,6 +109,7 @@ class TableList:
     def _validate_item(
         self, table_class: type, table: Any, validate_fields: _Validator, info: ValidationInfo
     ) -> Any:
+        """Count one table of the list, check the limits, and then validate the table."""
         progress = info.context
         assert isinstance(progress, _Progress)
         progress.n_seen[table_class] += 1
@@ -122,7 +123,7 @@ class TableList:
 
 
 def _call(check: Callable[..., _T], *arguments: Any) -> _T:
-    """Call one of our checks from within pydantic."""
+    """Call one of our checks, and turn its Error into an exception that pydantic passes on."""
     try:
         return check(*arguments)
     except Error as error:
@@ -141,7 +142,7 @@ def _as_list(value: Any) -> Any:
 
 @cache
 def _field_names(table_class: type) -> dict[str, str]:
-    """Map the plain spelling of each field to its name."""
+    """Map each field's name, without its case and separators, to the name itself."""
     return {plain(each.name): each.name for each in fields(table_class)}
 
 
@@ -178,6 +179,7 @@ def _validate_table(table_class: type, table: Any, validate_fields: _Validator) 
 
 
 def _error_at(place: Place, invalid: _InvalidError) -> Error:
+    """Turn a failed check into an Error for the user, which names its place."""
     problem = invalid.problem
     # In TOML, every key below a heading belongs to that heading's table.
     if isinstance(invalid, _UnknownKeyError) and not invalid.is_misspelling and place.path:

@@ -15,6 +15,8 @@ MAX_FILE_BYTES = 4 << 20
 MAX_NESTING = 16
 # A file may name a base, which may name another. The limit also ends a cycle of bases.
 MAX_BASES = 8
+# `format` is the version of a file's layout. Any plausible one is parsed, so that a newer file gets
+# the advice to upgrade.
 _MAX_FORMAT = 10**6
 
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|\'[^\'\n]*\'|#.*')
@@ -25,7 +27,10 @@ _PARSER_MESSAGE = re.compile(r"(?P<problem>.*) \(at line (?P<line>\d+), column \
 
 
 def find_file(name: str, shipped_folder: Path, what: str, relative_to: Path) -> Path:
-    """Return the user's file of this name, or else the one that comes with nccl-prof."""
+    """Return the user's file of this name, or else the one that comes with nccl-prof.
+
+    `what` names the kind of file for an error, such as "a workload".
+    """
     path = relative_to / Path(name).expanduser()
     shipped = {plain(file.stem): file for file in sorted(shipped_folder.glob("*.toml"))}
     is_shipped = plain(name) in shipped
