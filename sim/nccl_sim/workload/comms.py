@@ -38,7 +38,7 @@ class CommFamily:
 def plan_comms(
     comms: Sequence[Comm], workload_place: Place, n_ranks: int, gpus_per_node: int
 ) -> dict[str, CommFamily]:
-    """Return the world and a family for each validated Comm, by name."""
+    """Return the communicators by name: the world, and a family for each validated Comm."""
     families = {WORLD: CommFamily(None, np.arange(n_ranks).reshape(1, n_ranks))}
     for index, comm in enumerate(comms):
         place = workload_place.below("comm", index)
@@ -62,15 +62,19 @@ def find_comm(name: str, families: dict[str, CommFamily]) -> CommFamily:
 
 
 def select_ranks(value: Any, families: dict[str, CommFamily]) -> tuple[int, ...]:
-    """Parse world ranks, or a table such as {pp = 0} of ranks within named communicators."""
+    """Return the world ranks that a step's `ranks` selects.
+
+    The value is either world ranks, or a table such as {pp = 0}, which selects rank 0 of every "pp"
+    communicator. With several names in the table, a rank must match all of them.
+    """
     world = families[WORLD]
     if not isinstance(value, Mapping) or not value:
         return parse_world_ranks(value, world.size)
     selected = world.ranks.ravel()
     for name, comm_ranks in value.items():
         family = find_comm(text(name), families)
-        columns = parse_world_ranks(comm_ranks, family.size, owner=name)
-        selected = np.intersect1d(selected, family.ranks[:, list(columns)])
+        ranks_in_comm = parse_world_ranks(comm_ranks, family.size, owner=name)
+        selected = np.intersect1d(selected, family.ranks[:, list(ranks_in_comm)])
     return tuple(selected.tolist())
 
 

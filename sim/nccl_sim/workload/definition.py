@@ -28,7 +28,7 @@ from nccl_sim.config.schema import CHECKED_LATER, KeysOf, ParsedBy, TableList
 from nccl_sim.config.values import choice, number, text, whole
 
 WorldRanks = Annotated[int | str | Sequence[int], CHECKED_LATER]
-# A table such as {"pp": 0} picks ranks by their rank in a communicator.
+# The ranks that run a step. A table such as {"pp": 0} picks them by their rank in a communicator.
 StepRanks = Annotated[
     int | str | Sequence[int] | Mapping[str, int | str | Sequence[int]], CHECKED_LATER
 ]
@@ -57,17 +57,18 @@ class FaultKind(str, Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """A step has one of `compute`, `host`, `op`, `do`, `group` and `graph`.
+    """One entry in the list of what a training step does, written as [[step]] in a file.
 
-    It may also have none of them, and only `wait` or `sync`.
+    It has one of `compute`, `host`, `op`, `do`, `group` and `graph`. It may also have none of them,
+    and only `wait` or `sync`.
     """
 
-    compute: Time | None = None
-    host: Time | None = None
+    compute: Time | None = None  # Time on the GPU.
+    host: Time | None = None  # Time on the host, such as loading data.
     op: OpName | None = None
-    do: "Steps | None" = None
-    group: "Steps | None" = None
-    graph: "Steps | None" = None
+    do: "Steps | None" = None  # A list that shares one `repeat`, `ranks` or `stream`.
+    group: "Steps | None" = None  # Operations that run as one kernel, as in an NCCL group.
+    graph: "Steps | None" = None  # A list that is captured and replayed as a CUDA graph.
 
     # These go with `op`.
     bytes: Size | None = None
@@ -75,6 +76,7 @@ class Step:
     comm: Name | None = None
     root: Rank | None = None
     peer: Rank | None = None
+    # Each rank's peer is its own rank plus `shift`.
     shift: Annotated[int, ParsedBy(whole(-limits.MAX_RANKS, limits.MAX_RANKS))] | None = None
     channels: ChannelCount | None = None
     algo: Annotated[str, ParsedBy(choice(Algo, "an algorithm"))] | None = None
@@ -84,8 +86,8 @@ class Step:
     # These go with any step.
     ranks: StepRanks | None = None
     stream: Name | None = None
-    wait: Name | None = None
-    sync: Flag | None = None
+    wait: Name | None = None  # The GPU first waits for the work so far on this stream.
+    sync: Flag | None = None  # The host first waits for its GPU.
     repeat: Annotated[int, ParsedBy(whole(1, limits.MAX_ITEMS_IN_STEP))] | None = None
 
 
@@ -123,18 +125,20 @@ class Fault:
     cause: Annotated[str, CHECKED_LATER] | None = None
     rank: WorldRanks | None = None
     node: Annotated[int, CHECKED_LATER] | None = None
-    stage: Annotated[int, CHECKED_LATER] | None = None
+    stage: Annotated[int, CHECKED_LATER] | None = None  # Of a pipeline.
     nic: Annotated[int, CHECKED_LATER] | None = None
-    leaf: Annotated[int, CHECKED_LATER] | None = None
+    leaf: Annotated[int, CHECKED_LATER] | None = None  # The number of a leaf switch.
     comm: Name | None = None
     channel: Annotated[int, ParsedBy(whole(0, limits.MAX_CHANNELS - 1))] | None = None
     peer: Rank | None = None
     delay: Time | None = None
     factor: Annotated[float, ParsedBy(number(1, limits.MAX_SLOWDOWN_FACTOR))] | None = None
+    # Each rank's compute is multiplied by a random factor from 1 - spread to 1 + spread.
     spread: Annotated[float, ParsedBy(number(0, 1))] | None = None
     bytes: Size | None = None
 
-    # These say in which steps it happens.
+    # These say in which steps it happens: in the first `lasts` of every `every` steps, and each
+    # time with `probability`.
     from_step: Annotated[int, ParsedBy(whole(0, limits.MAX_STEPS))] | None = None
     until_step: Annotated[int, CHECKED_LATER] | None = None
     every: Annotated[int, ParsedBy(whole(1, limits.MAX_STEPS))] | None = None
@@ -182,12 +186,14 @@ class Model:
     active_experts: Dimension | None = None
 
     sequence_length: Dimension | None = None
-    batch: Dimension | None = None
+    batch: Dimension | None = None  # The sequences in one step of the whole job.
     micro_batch: Dimension | None = None
+    # The FLOP/s that one GPU achieves while it computes.
     flops: Annotated[str | float, ParsedBy(parse_flop_rate)] | None = None
     dtype: Name | None = None
     gradient_dtype: Name | None = None
 
+    # The degrees of tensor, pipeline, data, fully sharded data and expert parallelism.
     tp: Degree | None = None
     pp: Degree | None = None
     dp: DataDegree | None = None
@@ -195,9 +201,10 @@ class Model:
     ep: Degree | None = None
     sequence_parallel: Flag | None = None
     schedule: Annotated[str, ParsedBy(choice(PipelineSchedule, "a schedule"))] | None = None
+    # The runs of layers on each stage of an interleaved pipeline.
     chunks: Annotated[int, ParsedBy(whole(1, limits.MAX_LAYERS))] | None = None
     embeddings_as_layers: Flag | None = None
-    bucket: Size | None = None
+    bucket: Size | None = None  # Without FSDP, gradients are reduced in buckets of this size.
 
 
 def _parse_step_count(value: Any) -> int:
@@ -210,15 +217,17 @@ def _parse_step_count(value: Any) -> int:
 class Workload:
     """A workload says what every rank of a simulated job does in one step, and how often."""
 
-    base: NameOrPath | None = None
-    machine: NameOrPath | None = None
+    base: NameOrPath | None = None  # Another workload, which supplies the missing keys.
+    machine: NameOrPath | None = None  # The cluster whose speeds the transfers have.
     nodes: NodeCount | None = None
     gpus_per_node: GpusPerNode | None = None
     # `steps` is how many training steps to run. `step`, below, lists the items of one of them.
     steps: Annotated[int, ParsedBy(_parse_step_count)] | None = None
     seed: Annotated[int, ParsedBy(whole(0, limits.MAX_SEED))] | None = None
+    # Scales the noise. 0 turns it off.
     jitter: Annotated[float, ParsedBy(number(0, limits.MAX_JITTER))] | None = None
     noise: Annotated[str, ParsedBy(choice(NoiseKind, "a kind of noise"))] | None = None
+    # The number of steps by which a host may be ahead of its GPU.
     run_ahead: Annotated[int, ParsedBy(whole(0, limits.MAX_RUN_AHEAD))] | None = None
     clock_drift_ppm: Annotated[float, ParsedBy(number(0, limits.MAX_CLOCK_DRIFT_PPM))] | None = None
     clock_skew: Time | None = None

@@ -25,7 +25,7 @@ from nccl_sim.workload.comms import CommFamily, find_comm
 from nccl_sim.workload.definition import Fault, FaultKind
 from nccl_sim.workload.steps import Item, walk_items
 
-# A slow channel or link gets this factor if it has neither a delay nor a factor.
+# A slow channel, link, NIC or switch gets this factor if it has neither a delay nor a factor.
 _DEFAULT_FACTOR = 2.0
 SCHEDULE_KEYS = ("from_step", "until_step", "every", "lasts", "probability")
 # With no schedule, these start halfway, so that the trace shows the job before and after.
@@ -35,24 +35,31 @@ _OPTION_SEPARATOR = re.compile(r"[,:\s]\s*(?=[A-Za-z_-]+\s*=)")
 
 
 class Cause(str, Enum):
+    """The variants of the kinds of fault. `_KEYS` says which kind has which causes."""
+
+    # A straggler loses time on its GPU, on its host or on both, or it is a hot expert.
     GPU = "gpu"
     HOST = "host"
     UNKNOWN = "unknown"
     DATA = "data"
+    # In an imbalance, every rank has pauses on its host, or a varying amount of compute.
     PAUSES = "pauses"
     WORK = "work"
+    # A slowdown stretches all compute, or all transfers.
     COMPUTE = "compute"
     NETWORK = "network"
-    ABSENT = "absent"
-    QUEUED = "queued"
-    STALLED = "stalled"
-    DEAD = "dead"
-    MISMATCH = "mismatch"
-    DEADLOCK = "deadlock"
-    LOST_RECORDS = "lost_records"
-    SUSPECT_TIMES = "suspect_times"
-    OVERRUN = "overrun"
-    MISSING_RANKS = "missing_ranks"
+    # These are hangs.
+    ABSENT = "absent"  # The rank never makes the call.
+    QUEUED = "queued"  # It makes the call, and the kernel never starts.
+    STALLED = "stalled"  # The kernel starts, and never ends.
+    DEAD = "dead"  # The process dies.
+    MISMATCH = "mismatch"  # It calls another collective, or gives another size.
+    DEADLOCK = "deadlock"  # It uses two communicators in the opposite order to its peers.
+    # These damage the trace.
+    LOST_RECORDS = "lost_records"  # The plugin finds its buffer full.
+    SUSPECT_TIMES = "suspect_times"  # A channel reports the times of an earlier operation.
+    OVERRUN = "overrun"  # NCCL's timestamps are overwritten before they are read.
+    MISSING_RANKS = "missing_ranks"  # The rank does not load the plugin.
 
 
 @dataclass(frozen=True)
@@ -126,12 +133,12 @@ class FaultContext:
     """The facts about a job that its faults are checked against."""
 
     comms: dict[str, CommFamily]
-    items: tuple[Item, ...]
+    items: tuple[Item, ...]  # The checked entries of the workload's step.
     node: Array  # Each world rank's node.
-    n_ranks: int  # How many ranks a fault may name. A live job may have fewer.
+    n_ranks: int  # How many ranks a fault may name. A live run may really have fewer.
     n_steps: int  # One more than the last step's number.
     links: Links | None  # None if the transfers' times do not come from a machine.
-    first_step: int = 0  # A recorded job's labels may begin later.
+    first_step: int = 0  # A recorded job may number its steps from above 0.
 
 
 @dataclass(frozen=True)
@@ -178,7 +185,8 @@ class PlannedFault:
     bytes: int | None
     schedule: Schedule
     links: tuple[int, ...] = ()  # The links that a slow NIC or a slow switch slows.
-    # A recorded job is one program of many steps. These are the ones in which the fault happens.
+    # The numbers of the steps in which the fault happens. This is set only for a recorded job,
+    # whose steps are all simulated as one program.
     active_steps: Array | None = None
 
     def never_strikes_error(self) -> Error:
@@ -278,7 +286,10 @@ def _ranks_of_stage(fault: Fault, place: Place, pipeline: CommFamily) -> tuple[i
 def _slowed_links(
     fault: Fault, place: Place, job: FaultContext, ranks: tuple[int, ...] | None
 ) -> tuple[int, ...]:
-    """Return the NICs that a fault names, or a leaf switch's uplink and all of its ports."""
+    """Return the numbers of the links that a slow NIC or a slow switch slows.
+
+    For a leaf switch, these are its uplink and all the NICs below it. Other faults slow no link.
+    """
     if fault.kind not in (FaultKind.SLOW_NIC, FaultKind.SLOW_SWITCH):
         return ()
     links = job.links
@@ -293,6 +304,7 @@ def _slowed_links(
         with place.checking("leaf"):
             uplink = links.first_uplink + _parse_index(fault.leaf, "leaf", links.n_leaves)
         return (*np.unique(links.nic[links.uplink == uplink]).tolist(), uplink)
+    # In a live run, a fault may name more ranks than the job has.
     nics = np.unique(links.nic[[rank % len(links.nic) for rank in ranks or ()]]).tolist()
     if fault.nic is None:
         return tuple(nics)
@@ -303,6 +315,7 @@ def _slowed_links(
 
 
 def _parse_index(value: object, noun: str, count: int, owner: str = "The job") -> int:
+    """Parse the number of one of `count` things. `noun` and `owner` name them in an error."""
     index = whole(0, limits.MAX_RANKS_WITHOUT_TRACE)(value)
     if index >= count:
         raise Error(f"there is no {noun} {index}. {owner} has {count}, counted from 0.")
@@ -322,6 +335,7 @@ def _pipeline_comm(place: Place, job: FaultContext) -> CommFamily:
 
 
 def _plan_schedule(fault: Fault, place: Place, n_steps: int, first_step: int) -> Schedule:
+    """Check the keys that say in which steps a fault happens, and fill in their defaults."""
     first = first_step if fault.from_step is None else fault.from_step
     if not first_step <= first < n_steps:
         problem = f"there is no step {first}. The job's are {first_step} to {n_steps - 1}."

@@ -1,4 +1,8 @@
-"""Reads the layers of a workload: the caller's options, the workload itself, and its bases."""
+"""Reads the layers of a workload: the caller's options, the workload itself, and its bases.
+
+A *base* is another workload, named by the key `base`, which supplies the keys that are not given.
+It may have a base of its own. These layers have nothing to do with those of a neural network.
+"""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +17,8 @@ from nccl_sim.config.toml_files import MAX_BASES, find_file, read_toml
 from nccl_sim.config.values import shown, text
 from nccl_sim.workload.definition import Workload
 
-FORMAT = 1
+FORMAT = 1  # The newest version of the file's layout that can be read.
+# The folder of the workloads that come with nccl-prof.
 SHIPPED = Path(__file__).parents[1] / "workloads"
 
 WorkloadLike = Workload | str | os.PathLike[str]

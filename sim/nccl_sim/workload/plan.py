@@ -1,4 +1,10 @@
-"""Checks a workload, with its bases and the caller's options, to make a Plan."""
+"""Checks a workload, with its bases and the caller's options, to make a Plan.
+
+A *base* is another workload that supplies the keys that are not given. The options, the workload
+and each base are the *layers*, of which an earlier one overrides a later one. A *profiled* job runs
+under a plugin. If a job is large and not profiled, only some of its data-parallel replicas are
+simulated, and their ranks are *stand-ins* for the rest.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,13 +51,14 @@ class Plan:
     clock_drift_ppm: float
     clock_skew_ns: int
     comms: dict[str, CommFamily]
-    items: tuple[Item, ...]
+    items: tuple[Item, ...]  # What one step does: the checked [[step]] entries.
     faults: tuple[PlannedFault, ...]
     place: Place
     links: Links
-    simulated_ranks: tuple[int, ...] | None = None  # If only these run, to stand in for the rest.
-    problem_without_stand_ins: str | None = None  # The limit that all ranks would then be past.
-    not_modelled: tuple[str, ...] = ()
+    simulated_ranks: tuple[int, ...] | None = None  # The stand-ins. None if all ranks run.
+    # The limit that would be exceeded if all ranks ran.
+    problem_without_stand_ins: str | None = None
+    not_modelled: tuple[str, ...] = ()  # Notes for the user on what the simulation leaves out.
 
     @property
     def n_ranks(self) -> int:
@@ -75,7 +82,10 @@ def read_workload(
     extra_faults: Sequence[FaultLike],
     settings: Settings,
 ) -> Layers:
-    """Read a workload. `overrides` and `settings` replace its keys, and the faults add to its."""
+    """Read a workload's layers.
+
+    `overrides` and `settings` replace its keys, and `extra_faults` are added to its own faults.
+    """
     given = merge_options(overrides, settings)
     return read_layers(workload, {**given, "fault": _fault_tables(extra_faults)})
 
@@ -162,6 +172,7 @@ def stated_shape(workload: WorkloadLike) -> tuple[int, int] | None:
 
 
 def _shape(layers: Layers, model: ModelKeys | None) -> tuple[int, int]:
+    """Return the job's nodes and GPUs per node. By default, a model gets the fewest that fit."""
     if model and not layers.has("nodes"):
         return model.smallest_job(layers.get("gpus_per_node", None))
     return layers.get("nodes", 1), layers.get("gpus_per_node", 8)
@@ -211,6 +222,7 @@ def _with_stand_ins(plan: Plan, job: Job) -> Plan:
 
 
 def _fault_tables(faults: Sequence[FaultLike] | FaultLike | None) -> list[Fault | dict[str, str]]:
+    """List the faults, and parse those that are in the command line's form."""
     listed = [faults] if isinstance(faults, Fault | str) else faults or []
     return [parse_fault_option(fault) if isinstance(fault, str) else fault for fault in listed]
 
@@ -224,7 +236,11 @@ def _load_machine(layer: Layer) -> Machine:
 def _plan_faults(
     layers: Layers, context: FaultContext, written_for: int
 ) -> tuple[PlannedFault, ...]:
-    """Plan the faults of every layer, starting with the deepest base."""
+    """Plan the faults of every layer, starting with the deepest base.
+
+    The workload's own faults may name any of `written_for` ranks. Those of the options must fit the
+    real job.
+    """
     planned: list[PlannedFault] = []
     as_written = replace(context, n_ranks=max(context.n_ranks, written_for))
     for layer in layers.bottom_up():
@@ -240,7 +256,7 @@ def _plan_faults(
 
 
 def _size_problem(plan: Plan, job: Job, is_profiled: bool) -> str | None:
-    """Describe the first limit that a plan is past, if there is one."""
+    """Describe the first limit that a plan exceeds, or return None if it exceeds none."""
     n_items, n_calls = count_items_and_calls(plan.items, plan.n_ranks)
     n_members = sum(family.ranks.size for family in plan.comms.values())
     max_ranks = limits.MAX_RANKS if is_profiled else limits.MAX_RANKS_WITHOUT_TRACE

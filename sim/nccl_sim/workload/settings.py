@@ -19,7 +19,7 @@ _NAMES = {plain(key): key for key in (*JOB_KEYS, *_MODEL_KEYS, *machine.SETTINGS
 
 @dataclass(frozen=True)
 class Settings:
-    """Each of these has values by the names of their keys. The values are not yet validated."""
+    """The settings, grouped by what they change. Each dict maps keys to unvalidated values."""
 
     job: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
@@ -40,6 +40,7 @@ def setting_name(key: str) -> str:
 
 
 def sort_settings(given: Mapping[str, Any] | None) -> Settings:
+    """Group the settings into those of the job, the model and the machine."""
     settings = Settings()
     for key, value in (given or {}).items():
         name = setting_name(key)

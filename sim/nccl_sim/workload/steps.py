@@ -62,20 +62,25 @@ class ItemKind(str, Enum):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One operation is called on every communicator of a family."""
+    """One operation, which is called on every communicator of a family.
+
+    A family is all the communicators that share a name, such as the tensor-parallel groups.
+    """
 
     place: Place
     op: Op
     comm: CommFamily
-    count: int  # Elements, as NCCL is given them: one rank's part, if `op.is_sliced`.
+    count: int  # Elements. For AllGather, ReduceScatter and AllToAll, one rank's part of them.
     dtype: int = FLOAT32  # An index into `_host.DTYPES`.
     ranks: tuple[int, ...] | None = None  # The world ranks that call it. None means all.
     peer: int | None = None  # A rank of the communicator. For Broadcast and Reduce, the root.
-    shift: int = 0
+    shift: int = 0  # With no `peer`, each rank's peer is its own rank plus this.
     channels: int = 0  # 0 lets the cost model choose.
     algo: Algo | None = None
     proto: Proto | None = None
-    is_uncounted: bool = False  # The device counts it as work and the host does not.
+    # The GPU's work counter includes this call and the host's does not. NCCL then reports the times
+    # of the wrong operation. Only a fault makes such a call.
+    is_uncounted: bool = False
     is_symmetric: bool = False
 
     @property
@@ -103,7 +108,7 @@ class Item:
     ranks: tuple[int, ...] | None = None  # The world ranks that run it. None means all.
     stream: int = 0
     wait: int | None = None  # The stream that it first waits for.
-    sync: bool = False
+    sync: bool = False  # The host first waits for its GPU.
     repeat: int = 1
 
 
@@ -138,7 +143,10 @@ class StepPlanner:
     def _item(
         self, step: Step, place: Place, parent: Item, enclosing: tuple[ItemKind, ...]
     ) -> Item:
-        """Plan one step and those inside it. `enclosing` has the kinds of the steps around it."""
+        """Plan one step and those inside it, or return the item that was already made for it.
+
+        `enclosing` has the kinds of the steps around it.
+        """
         key = id(step), id(parent.ranks), parent.stream, enclosing
         if key not in self._planned:
             self._planned[key] = self._new_item(step, place, parent, enclosing)
@@ -169,7 +177,10 @@ class StepPlanner:
         return replace(item, calls=calls)
 
     def _empty_item(self, step: Step, place: Place, kind: ItemKind, parent: Item) -> Item:
-        """Plan the keys that any step may have. It inherits its parent's ranks and stream."""
+        """Make an item with only the keys that any step may have, and no work yet.
+
+        By default, it has its parent's ranks and stream.
+        """
         ranks, stream, wait = parent.ranks, parent.stream, None
         if step.ranks is not None:
             with place.checking("ranks"):
@@ -201,6 +212,7 @@ class StepPlanner:
         return self._stream_numbers[name]
 
     def _call(self, step: Step, place: Place, ranks: tuple[int, ...] | None) -> Call:
+        """Check a step that has `op`, and turn its size in bytes into a count of elements."""
         op = Op(step.op)
         allow_only((*_KEYS_OF_ANY_OP, *_KEYS_OF_OP[op], *_KEYS_OF_ANY_STEP), step, place, op.value)
         with place.checking("comm"):
@@ -301,7 +313,11 @@ def walk_items(items: Iterable[Item]) -> Iterator[Item]:
 
 
 def count_items_and_calls(items: tuple[Item, ...], n_ranks: int) -> tuple[int, int]:
-    """Count the items, and the calls and compute kernels of all ranks, with repeats written out."""
+    """Return the number of items and the number of calls, with every repeat written out.
+
+    The calls are summed over all ranks. An item of compute or host time counts as one call on each
+    rank that runs it.
+    """
     total_items = total_calls = 0
     for item in items:
         if item.body:

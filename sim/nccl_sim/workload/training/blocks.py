@@ -45,11 +45,13 @@ class Block:
 
 def _block(kind: BlockKind, model: Training, *matrices: Weight, extra_flops: int = 0) -> Block:
     """Make a block in which each token is multiplied by every matrix, after a norm."""
+    # Each weight costs one multiplication and one addition.
     flops = 2 * sum(matrix.size for matrix in matrices) + extra_flops
     return Block(kind, (Weight(model.hidden, is_norm=True), *matrices), flops)
 
 
 def _vocabulary(model: Training) -> Weight:
+    """Return one rank's part of the matrix that has a row for each token of the vocabulary."""
     return Weight(-(-model.vocab // model.tp), model.hidden)
 
 
@@ -62,15 +64,17 @@ def head(model: Training) -> Block:
 
 
 def layer(model: Training) -> tuple[Block, Block]:
-    hidden, width, ffn = model.hidden, model.hidden // model.tp, model.ffn // model.tp
-    key_or_value = Weight(width * model.kv_heads // model.heads, hidden)
+    """Return a layer's two blocks: attention, and then the MLP or the experts."""
+    hidden, local_hidden, ffn = model.hidden, model.hidden // model.tp, model.ffn // model.tp
+    key_or_value = Weight(local_hidden * model.kv_heads // model.heads, hidden)
     attention = _block(
         BlockKind.ATTENTION,
         model,
-        *(Weight(width, hidden), key_or_value, key_or_value, Weight(hidden, width)),
-        # A query meets every key, and then every value. As in the usual figures for achieved
-        # FLOP/s, the causal mask is not taken off.
-        extra_flops=4 * model.sequence_length * width,
+        # The projections of the query, the key, the value and the output.
+        *(Weight(local_hidden, hidden), key_or_value, key_or_value, Weight(hidden, local_hidden)),
+        # Each query is multiplied by every key, and the scores by every value. As in the usual
+        # figures for achieved FLOP/s, the work that the causal mask saves is still counted.
+        extra_flops=4 * model.sequence_length * local_hidden,
     )
     gated_mlp = Weight(ffn, hidden), Weight(ffn, hidden), Weight(hidden, ffn)
     if model.experts == 1:

@@ -1,4 +1,8 @@
-"""Fills in a model's defaults, and checks that its degrees of parallelism fit it and the job."""
+"""Fills in a model's defaults, and checks that its degrees of parallelism fit it and the job.
+
+The degrees are those of tensor (tp), pipeline (pp), data (dp), fully sharded data (fsdp) and expert
+(ep) parallelism. Where a value does not fit, the error suggests the nearest one that would.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -67,7 +71,7 @@ class Training:
     sequence_length: int
     micro_batch: int
     n_micro_batches: int  # In one step of one pipeline.
-    flops: float
+    flops: float  # What one GPU achieves, in FLOP/s.
     dtype: str
     gradient_dtype: str
     tp: int
@@ -78,7 +82,7 @@ class Training:
     sequence_parallel: bool
     schedule: PipelineSchedule
     layers_of_chunks: tuple[int, ...]  # A chunk is a run of layers. Chunk n is on stage n % pp.
-    bucket: int | None
+    bucket: int | None  # The bytes in a bucket of gradients. None means PyTorch's default.
 
     @property
     def n_tokens(self) -> int:
@@ -126,6 +130,7 @@ class ModelKeys:
         return self._values.get(key, default)
 
     def _error(self, key: str, problem: str) -> Error:
+        """Make an error that points to where the key was written, or else to the [model]."""
         return (self._given[key][1] if key in self._given else self.place).error(problem, key)
 
     def _require_divisor(self, key: str, value: int, total: int, what: str) -> None:
@@ -135,12 +140,13 @@ class ModelKeys:
 
     @property
     def _free_degree(self) -> str | None:
-        """Return the degree of data parallelism that takes up the ranks that the others leave."""
+        """Return "dp" or "fsdp" if that degree is "auto", and so takes all the remaining ranks."""
         if self._get("fsdp") == AUTO:
             return "fsdp"
         return "dp" if self._get("dp", AUTO) == AUTO else None
 
     def _stated_degrees(self) -> dict[str, int]:
+        """Return tp, pp, fsdp and dp, except for the one that is "auto"."""
         keys = ("tp", "pp", "fsdp", "dp")
         return {key: self._get(key) for key in keys if key != self._free_degree}
 
@@ -150,6 +156,7 @@ class ModelKeys:
         n_ranks = math.prod(degrees.values())
         if self._free_degree:
             n_replicas = degrees.get("dp", 1) * degrees.get("fsdp", 1)
+            # Add replicas until the expert-parallel degree divides their number.
             n_ranks *= math.lcm(n_replicas, self._get("ep")) // n_replicas
             if gpus_per_node or n_ranks == 1:
                 n_ranks = math.lcm(n_ranks, gpus_per_node or _DEFAULT_GPUS_PER_NODE)
@@ -171,16 +178,21 @@ class ModelKeys:
         other_way = ""
         if fitting_ranks % gpus_per_node == 0:
             other_way = f", and so would nodes = {fitting_ranks // gpus_per_node}"
-        # The first degree that does not divide what the ones before it leave is the one to change.
-        left = n_ranks
+        # Divide the ranks by each degree in turn, and blame the first one that leaves a remainder.
+        # If none does, blame the last.
+        n_ranks_left = n_ranks
         for key, value in degrees.items():
-            if left % value or key == list(degrees)[-1]:
-                fit = left if key == "dp" and not self._free_degree else self._fit_of(key, left)
+            if n_ranks_left % value or key == list(degrees)[-1]:
+                fit = (
+                    n_ranks_left
+                    if key == "dp" and not self._free_degree
+                    else self._nearest_fit(key, n_ranks_left)
+                )
                 raise self._error(key, f"{problem} {key} = {fit} would fit{other_way}.")
-            left //= value
+            n_ranks_left //= value
         raise AssertionError
 
-    def _fit_of(self, key: str, n_ranks: int) -> int:
+    def _nearest_fit(self, key: str, n_ranks: int) -> int:
         """Find the nearest value of a degree that divides `n_ranks` and also suits the model."""
         if key == "tp":
             return _nearest_divisor(
@@ -210,13 +222,14 @@ class ModelKeys:
         return {text.format(size): size for text, size in sizes.items()}
 
     def _check_shape(self, n_ranks: int) -> None:
+        """Check that the model's sizes divide as they must, and that its data types exist."""
         hidden, heads, experts = self._get("hidden"), self._get("heads"), self._get("experts")
         self._require_divisor("heads", heads, hidden, f"the hidden size of {hidden:,}")
         self._require_divisor("kv_heads", self._get("kv_heads", heads), heads, f"the {heads} heads")
         tp, sizes = self._get("tp"), self._split_by_tp()
         for what, size in sizes.items():
             if size % tp:
-                fit = self._fit_of("tp", n_ranks)
+                fit = self._nearest_fit("tp", n_ranks)
                 raise self._error("tp", f"{tp:,} does not divide {what}. tp = {fit} would fit.")
         if self._get("active_experts") > experts:
             problem = f"the model has only {experts}. active_experts = {experts} would fit."
@@ -246,7 +259,10 @@ class ModelKeys:
         return int(self._get("chunks", _DEFAULT_CHUNKS)) if is_interleaved else 1
 
     def _split_layers(self, n_chunks: int) -> tuple[int, ...] | None:
-        """Return the layers in each of so many chunks, or None if they cannot be equal."""
+        """Return the number of layers in each chunk, or None if the chunks cannot be equal.
+
+        With `embeddings_as_layers`, the embedding and the head may each take the place of a layer.
+        """
         layers = self._get("layers")
         if layers % n_chunks == 0:
             return (layers // n_chunks,) * n_chunks
@@ -256,6 +272,7 @@ class ModelKeys:
         return None
 
     def _layers_of_chunks(self, n_ranks: int) -> tuple[int, ...]:
+        """Split the layers over the pipeline's chunks, or raise an error that suggests a fix."""
         pp, chunks, layers = self._get("pp"), self._chunks, self._get("layers")
         if pp > limits.MAX_STAGES:
             raise self._error("pp", f"a pipeline may have {limits.MAX_STAGES} stages. Lower it.")
@@ -265,20 +282,21 @@ class ModelKeys:
             fit = _nearest(chunks, lambda each: bool(self._split_layers(pp * each)), layers)
             problem = f"{layers} layers do not split evenly into {chunks} chunks on {pp} stages."
             raise self._error("chunks", f"{problem} chunks = {fit} would fit.")
-        fit = self._fit_of("pp", max(n_ranks // self._get("tp"), 1))
+        fit = self._nearest_fit("pp", max(n_ranks // self._get("tp"), 1))
         problem = f"{layers} layers do not split evenly into {pp} stages."
         raise self._error("pp", f"{problem} pp = {fit} would fit.")
 
     def _count_micro_batches(self, n_replicas: int) -> int:
+        """Return the micro-batches that one pipeline runs in a step, after checking the batch."""
         pp, micro_batch = self._get("pp"), self._get("micro_batch")
-        unit = n_replicas * micro_batch
-        batch = self._get("batch", unit * pp)
+        batch_multiple = n_replicas * micro_batch
+        batch = self._get("batch", batch_multiple * pp)
         reason = f"{n_replicas:,} data-parallel replicas each take micro-batches of {micro_batch}"
         if self._chunks > 1:
-            unit *= pp
+            batch_multiple *= pp
             reason += f", and an interleaved pipeline takes {pp} of those at a time"
-        if batch % unit:
-            fit = max(round(batch / unit), 1) * unit
+        if batch % batch_multiple:
+            fit = max(round(batch / batch_multiple), 1) * batch_multiple
             problem = f"{batch:,} sequences do not split evenly, since {reason}."
             raise self._error("batch", f"{problem} batch = {fit} would fit.")
         n_micro_batches: int = batch // (n_replicas * micro_batch)
@@ -296,11 +314,12 @@ class ModelKeys:
         self._check_shape(nodes * gpus_per_node)
         layers_of_chunks = self._layers_of_chunks(nodes * gpus_per_node)
         degrees = self._fit_ranks(nodes, gpus_per_node)
-        # The ranks that hold different experts are neighbours among the shards, if there are any.
-        holder, ep = "fsdp" if degrees["fsdp"] > 1 else "dp", self._get("ep")
-        if degrees[holder] % ep:
-            fit = _nearest_divisor(ep, math.gcd(degrees[holder], self._get("experts")))
-            problem = f"{ep} does not divide {holder}, which is {degrees[holder]:,}."
+        # Expert parallelism takes no ranks of its own. It splits the ranks of fsdp if the model is
+        # sharded, and otherwise those of dp.
+        data_axis, ep = "fsdp" if degrees["fsdp"] > 1 else "dp", self._get("ep")
+        if degrees[data_axis] % ep:
+            fit = _nearest_divisor(ep, math.gcd(degrees[data_axis], self._get("experts")))
+            problem = f"{ep} does not divide {data_axis}, which is {degrees[data_axis]:,}."
             raise self._error("ep", f"{problem} ep = {fit} would fit.")
         return Training(
             **{key: self._values[key] for key in _REQUIRED},

@@ -24,7 +24,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A stage sends to these stages and receives from those, in one group."""
+    """One NCCL group, in which a stage sends to some stages and receives from some."""
 
     send_to: tuple[int, ...]
     receive_from: tuple[int, ...]
@@ -41,7 +41,10 @@ Event = Pass | Exchange | WaitForExchanges
 def order_passes(
     schedule: PipelineSchedule, stage: int, n_stages: int, n_chunks: int, n_micro_batches: int
 ) -> list[Pass]:
-    """List one stage's passes: some forward ones to warm up, and then one of each in turn."""
+    """List one stage's passes: some forward to warm up, then one of each in turn, then the rest.
+
+    GPipe runs all its forward passes as the warm-up.
+    """
     own_chunks = range(stage, n_chunks, n_stages)
     # A round of micro-batches goes through all of a stage's chunks before the next round starts.
     rounds = [
@@ -65,7 +68,9 @@ def order_passes(
 
 @dataclass
 class _Stage:
-    waiting: deque[Pass]
+    """The state of one stage while the ideal pipeline is played."""
+
+    waiting: deque[Pass]  # The passes that it has not started yet.
     events: list[Event] = field(default_factory=list)
     running: Pass | None = None
     end_tick: int = 0
@@ -74,17 +79,23 @@ class _Stage:
 
 
 class _IdealPipeline:
-    """Plays all stages in ideal time, and notes what each one does."""
+    """Plays all stages in ideal time, and notes what each one does.
+
+    With `overlaps`, messages travel while passes run. Otherwise a stage stops until its message has
+    been exchanged.
+    """
 
     def __init__(self, passes: list[list[Pass]], n_chunks: int, overlaps: bool) -> None:
         self.stages = [_Stage(deque(own)) for own in passes]
         self._n_chunks, self._overlaps = n_chunks, overlaps
         self._delivered: set[Pass] = set()  # The passes whose input has arrived.
 
-    def _needs_message(self, one: Pass) -> bool:
-        return one.chunk != (0 if one.is_forward else self._n_chunks - 1)
+    def _needs_message(self, chunk_pass: Pass) -> bool:
+        """Tell whether a pass gets its input from another chunk."""
+        return chunk_pass.chunk != (0 if chunk_pass.is_forward else self._n_chunks - 1)
 
     def _wait_for_input(self, stage: _Stage) -> None:
+        """With `overlaps`, add one wait for the next pass's input, once that has been sent."""
         if self._overlaps and not stage.has_waited and stage.waiting[0] in self._delivered:
             stage.events.append(WaitForExchanges())
             stage.has_waited = True
@@ -125,6 +136,7 @@ class _IdealPipeline:
         stage.end_tick = tick + (_TICKS_FORWARD if stage.running.is_forward else _TICKS_BACKWARD)
 
     def play(self) -> None:
+        """Fill in each stage's `events`, by jumping from one end of a pass to the next."""
         tick: int | None = 0
         while tick is not None:
             for stage in self.stages:

@@ -2,6 +2,10 @@
 
 The calls are those of PyTorch's tensor parallelism, FSDP2 and DistributedDataParallel. Ranks are
 numbered with tp innermost, then fsdp, then dp, and pp outermost.
+
+A *block* is the attention, the MLP or the experts of a layer, or the embedding, or the head. A
+*chunk* is a run of layers on one pipeline stage, and a *pass* takes one micro-batch forward or
+backward through one chunk. A *unit* is the blocks whose weights FSDP gathers together.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,6 +33,8 @@ _BACKWARD_FLOPS_FACTOR = 2
 # Steps that repeat with a period up to this long are written once, with `repeat`.
 _MAX_PERIOD = 24
 
+# The names of the streams: for compute, for FSDP's AllGather, for reducing gradients, for summing
+# shards over the replicas, and for an interleaved pipeline's messages.
 _MAIN, _GATHER, _REDUCE, _REPLICATE, _PIPELINE = "main", "gather", "reduce", "replicate", "pp"
 
 
@@ -43,8 +49,9 @@ def comms_of(model: Training) -> list[Comm]:
         "ep": (ep, tp),
     }
     if ep > 1:
-        holder = "fsdp" if fsdp > 1 else "dp"
-        size_and_stride[f"expert-{holder}"] = size_and_stride[holder][0] // ep, tp * ep
+        # This communicator joins the data-parallel ranks that hold the same experts.
+        data_axis = "fsdp" if fsdp > 1 else "dp"
+        size_and_stride[f"expert-{data_axis}"] = size_and_stride[data_axis][0] // ep, tp * ep
     return [
         Comm(name=name, size=size, stride=stride)
         for name, (size, stride) in size_and_stride.items()
@@ -97,6 +104,7 @@ class _StepWriter:
         self._pass = cache(self._new_pass)
 
     def _step(self, **keys: Any) -> Step:
+        """Return the one Step that has these keys. Inner steps are compared by identity."""
         identity = tuple(
             (key, tuple(map(id, value)) if isinstance(value, tuple) else value)
             for key, value in keys.items()
@@ -149,12 +157,16 @@ class _StepWriter:
             return [*gather, *compute, *loss] if is_forward else [*compute, *add_up]
         return [*to_experts, *gather, *compute, *add_up, *to_experts]
 
-    def _by_comm(self, holder: str, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
-        """Group weights by the communicator, of `holder` or of its experts, that shares them."""
+    def _by_comm(self, data_axis: str, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
+        """Group weights by the communicator over which they are sharded or replicated.
+
+        That is `data_axis` ("fsdp" or "dp"), or for weights that `ep` has split, its "expert-"
+        form.
+        """
         groups: dict[str, list[Weight]] = {}
         for weight in weights:
             is_split = weight.is_expert and self._model.ep > 1
-            groups.setdefault(f"expert-{holder}" if is_split else holder, []).append(weight)
+            groups.setdefault(f"expert-{data_axis}" if is_split else data_axis, []).append(weight)
         return groups
 
     def _sharded_counts(self, unit: Sequence[Block]) -> Iterator[tuple[str, int]]:
@@ -164,6 +176,7 @@ class _StepWriter:
             yield comm, sum(weight.padded_size(self._sizes.get(comm, 1)) for weight in group)
 
     def _gather(self, unit: Sequence[Block]) -> list[Step]:
+        """Return the AllGather calls that fetch a unit's weights."""
         dtype = self._model.dtype
         return [
             step
@@ -234,6 +247,7 @@ class _StepWriter:
         return steps + (self._reduce_norms(all_blocks) if kind.reduces_gradients else [])
 
     def _new_pass(self, kind: _PassKind) -> Step:
+        """Write out one pass as a single step. `self._pass` is the cached form of this."""
         first = [blocks.embedding(self._model)] if kind.has_embedding else []
         last = [blocks.head(self._model)] if kind.has_head else []
         all_blocks = [*first, *self._layer * kind.n_layers, *last]
@@ -246,22 +260,28 @@ class _StepWriter:
         # A chunk that has only the embedding may have nothing to do, but a list cannot be empty.
         return self._step(do=self._with_repeats(steps)) if steps else self._step(compute="0ns")
 
-    def _kind_of(self, one: Pass) -> _PassKind:
+    def _kind_of(self, chunk_pass: Pass) -> _PassKind:
         model = self._model
-        # Alone, FSDP gathers and reduces in every micro-batch. In a pipeline it keeps a chunk's
-        # weights from its first pass on, and reduces in its last, as replicas always do.
-        is_always = model.fsdp > 1 and model.pp == 1
-        is_last = one.micro_batch == model.n_micro_batches - 1
+        # Without a pipeline, FSDP gathers and reduces in every micro-batch. In a pipeline, it
+        # gathers a chunk's weights for the first micro-batch and keeps them. There, and whenever
+        # there is no FSDP, gradients are reduced only after the last micro-batch.
+        in_every_pass = model.fsdp > 1 and model.pp == 1
+        is_last = chunk_pass.micro_batch == model.n_micro_batches - 1
         return _PassKind(
-            is_forward=one.is_forward,
-            n_layers=model.layers_of_chunks[one.chunk],
-            has_embedding=one.chunk == 0,
-            has_head=one.chunk == len(model.layers_of_chunks) - 1,
-            gathers_weights=is_always or (one.is_forward and one.micro_batch == 0),
-            reduces_gradients=not one.is_forward and (is_always or is_last),
+            is_forward=chunk_pass.is_forward,
+            n_layers=model.layers_of_chunks[chunk_pass.chunk],
+            has_embedding=chunk_pass.chunk == 0,
+            has_head=chunk_pass.chunk == len(model.layers_of_chunks) - 1,
+            gathers_weights=in_every_pass
+            or (chunk_pass.is_forward and chunk_pass.micro_batch == 0),
+            reduces_gradients=not chunk_pass.is_forward and (in_every_pass or is_last),
         )
 
     def _exchange(self, exchange: Exchange) -> Step:
+        """Return the sends and receives of one exchange between stages.
+
+        They run on the main stream, unless the pipeline is interleaved.
+        """
         model = self._model
         count = model.n_tokens * model.hidden // (model.tp if model.sequence_parallel else 1)
         calls = [
@@ -292,6 +312,7 @@ class _StepWriter:
         return tuple(shortened)
 
     def write(self) -> list[Step]:
+        """Return the steps of every stage, followed by the end that all ranks share."""
         model = self._model
         n_chunks = len(model.layers_of_chunks)
         stages = [

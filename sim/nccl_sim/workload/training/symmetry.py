@@ -17,8 +17,8 @@ from nccl_sim.workload.definition import FaultKind
 from nccl_sim.workload.faults import PlannedFault
 from nccl_sim.workload.training.config import Training
 
-# A step with up to this many calls and kernels takes about a second. A larger job runs as many
-# slices as fit in that, and at least one.
+# A step with this many calls and kernels takes about a second to simulate. A larger job runs as
+# many slices as fit in this number, and at least one.
 _CALLS_WORTH_SIMULATING = 1_000_000
 # The outcome of these depends on every rank of the job.
 _KINDS_THAT_NEED_ALL_RANKS = (FaultKind.IMBALANCE, FaultKind.HANG, FaultKind.DATA_QUALITY)
@@ -40,16 +40,19 @@ def stand_in_ranks(
     ranks that may share a link: those of a node, or of a leaf switch.
     """
     stage_size = model.tp * model.n_replicas
-    width = math.lcm(ranks_on_links, model.tp * model.ep)  # A slice's ranks in one stage.
-    if (model.tp * model.fsdp) % width:
-        width = math.lcm(width, model.tp * model.fsdp)
-    if stage_size % width or any(fault.kind in _KINDS_THAT_NEED_ALL_RANKS for fault in faults):
+    slice_size = math.lcm(ranks_on_links, model.tp * model.ep)  # A slice's ranks in one stage.
+    # A slice must either divide the ranks that shard one model, or hold a whole number of such
+    # sets.
+    if (model.tp * model.fsdp) % slice_size:
+        slice_size = math.lcm(slice_size, model.tp * model.fsdp)
+    if stage_size % slice_size or any(fault.kind in _KINDS_THAT_NEED_ALL_RANKS for fault in faults):
         return None
-    n_slices = stage_size // width
+    n_slices = stage_size // slice_size
     chosen = set(range(min(max(_CALLS_WORTH_SIMULATING * n_slices // n_calls, 1), n_slices)))
+    # A slice in which a fault happens cannot be stood in for, so it runs too.
     for fault in faults:
-        chosen.update(rank % stage_size // width for rank in _ranks_that_differ(fault, links))
+        chosen.update(rank % stage_size // slice_size for rank in _ranks_that_differ(fault, links))
     if len(chosen) == n_slices:
         return None
-    slice_of_rank = np.arange(stage_size * model.pp) % stage_size // width
+    slice_of_rank = np.arange(stage_size * model.pp) % stage_size // slice_size
     return tuple(np.flatnonzero(np.isin(slice_of_rank, list(chosen))).tolist())
