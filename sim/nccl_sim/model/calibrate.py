@@ -1,4 +1,7 @@
-"""Makes a Machine from measurements, and reports how well it fits them."""
+"""Makes a Machine from measurements, and reports how well it fits them.
+
+A *machine* is the cost model's description of one cluster. The *loss* is what the fit minimizes.
+"""
 
 import math
 import re
@@ -17,10 +20,11 @@ from nccl_sim.model.nccl_tests import Measurement
 # NVLS needs an NVSwitch that can add, and Hopper's was the first. This matches the names of Hopper
 # and Blackwell GPUs, except for the PCIe and NVL cards.
 _MAY_HAVE_NVLS = re.compile(r"\bG?[HB]\d{2,3}\b(?!.*(PCIe|NVL\b))")
-# The measurements overrule our guess about NVLS only if the loss falls below this share.
+# The measurements overrule our guess about NVLS only if the opposite guess has less than this share
+# of its loss.
 _CLEARLY_BETTER_LOSS = 0.8
-# A sweep has about 30 sizes. Beyond this many measurements, the fit uses an even sample of them.
-# The reported errors still cover them all.
+# One run of nccl-tests has about 30 sizes. Beyond this many measurements, the fit uses an even
+# sample of them. The reported errors still cover them all.
 _MAX_FITTED_ROWS = 3000
 
 

@@ -4,8 +4,8 @@ A "way" to run an operation is an algorithm with a protocol. Each way costs a la
 and a transfer time for its bytes on the slowest link that they cross. The model takes the fastest
 way. docs/reference/calibration.md has the formulas.
 
-Everything works element by element on arrays, so that one call covers many cases. Bytes divided by
-GB/s give nanoseconds.
+A "case" is one number of nodes, number of GPUs per node and size. Everything works element by
+element on arrays, so that one call covers many cases. Bytes divided by GB/s give nanoseconds.
 """
 
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ Array = NDArray[Any]
 _PAYLOAD_SHARE = {Proto.LL: 0.5, Proto.LL128: 120 / 128, Proto.SIMPLE: 1.0}
 # NCCL drops channels until each has this many bytes: its threads times their threshold.
 _MIN_CHANNEL_BYTES = {Proto.LL: 512 * 8, Proto.LL128: 640 * 8, Proto.SIMPLE: 512 * 64}
+# The most channels that a collective gets. Across nodes, it also gets at most _CHANNELS_PER_NIC for
+# each of a node's GPUs.
 _MAX_CHANNELS_IN_NODE = 24
 _MAX_CHANNELS_ACROSS_NODES = 16
 _CHANNELS_PER_NIC = 4
@@ -32,6 +34,7 @@ _MIN_NVLS_GPUS = 3
 # One kernel has this many channels for its sends and receives, and runs this many at once on each.
 P2P_CHANNELS = 32
 P2P_BATCH = 8
+# A send gets one channel for each block of this many bytes, up to its peer's limit.
 _MIN_P2P_CHANNEL_BYTES = 128 << 10
 _CHANNELS_PER_NET_PEER = 2
 _NS_PER_US = 1000
@@ -44,8 +47,9 @@ class Parameters:
     The defaults are NCCL's own estimates where it has any. A fit starts from them.
     """
 
-    launch_us: float = 7.0
-    channel_us: float = 0.3
+    launch_us: float = 7.0  # The fixed cost of an operation.
+    channel_us: float = 0.3  # The cost of each channel that it uses.
+    # The latency of one hop from rank to rank: within a node or between nodes, and by protocol.
     nvlink_hop_ll_us: float = 0.6
     nvlink_hop_ll128_us: float = 1.9
     nvlink_hop_simple_us: float = 3.4
@@ -56,18 +60,20 @@ class Parameters:
     nvlink_gb_per_s: float = 300.0
     nvls_gb_per_s: float = 300.0
     nic_gb_per_s: float = 25.0
-    copy_gb_per_s: float = 1000.0
-    channel_ll_gb_per_s: float = 8.0
-    channel_gb_per_s: float = 20.0
-    net_channel_gb_per_s: float = 15.0
-    net_pair_gb_per_s: float = 25.0
+    copy_gb_per_s: float = 1000.0  # A rank copies its own part within its GPU at this rate.
+    channel_ll_gb_per_s: float = 8.0  # One channel, with LL.
+    channel_gb_per_s: float = 20.0  # One channel, with the other protocols.
+    net_channel_gb_per_s: float = 15.0  # One channel of a send to another node.
+    net_pair_gb_per_s: float = 25.0  # All the channels of such a send.
+    # The share of a link's bandwidth that an all-to-all reaches, and that a tree does.
     all_to_all_share: float = 0.92
     tree_share: float = 0.85
+    # The cost of filling the pipeline of hops: 0 if free, 2 if nothing overlaps.
     pipeline_fill: float = 0.5
 
 
 class Limit(IntEnum):
-    """This says what keeps a transfer that is alone from going faster."""
+    """Says what limits a transfer's bandwidth when no other transfer shares its links."""
 
     NVLINK = 0
     NIC = 1
@@ -84,7 +90,8 @@ class Cost:
     ways: list[tuple[Algo, Proto]]
     data_ns: Array  # The part of the duration in which data flows. The rest is latency.
     limit: Array  # The Limit that sets `data_ns`.
-    # How much of a rank's NVLink and of its NIC it takes, with the protocol's flags and losses.
+    # The bytes that it puts on a rank's NVLink and on its NIC. They include the protocol's flags,
+    # and the bandwidth that the algorithm leaves unused.
     nvlink_bytes: Array
     nic_bytes: Array
 
@@ -116,6 +123,7 @@ class _Cases:
         return n_nics if self.nics_per_node is None else np.minimum(n_nics, self.nics_per_node)
 
     def choose_channels(self, min_bytes_each: ArrayLike, max_channels: ArrayLike) -> Array:
+        """Return the forced channels, or else one for every `min_bytes_each`, up to a limit."""
         chosen = np.maximum(np.minimum(self.bytes // min_bytes_each, max_channels), 1)
         return np.where(self.forced_channels > 0, self.forced_channels, chosen)
 
@@ -183,7 +191,9 @@ def cost(
     ns_by_limit = np.array([nvlink_ns, nic_ns, channels_ns])  # In the order of Limit.
     transfer_ns = ns_by_limit.max(axis=0)
     n_channels = np.array([way.channels for way in ways])
-    # A pipeline cut into its best number of chunks takes (√latency + √time)², if nothing overlaps.
+    # A pipeline cut into its best number of chunks takes (√latency + √transfer)², if nothing
+    # overlaps. That is latency + transfer + 2√(latency × transfer), and `pipeline_fill` takes the
+    # place of the 2.
     with np.errstate(invalid="ignore"):
         fill_ns = parameters.pipeline_fill * np.sqrt(latency_ns * transfer_ns)
     total_ns = np.nan_to_num(latency_ns + transfer_ns + fill_ns, nan=np.inf, posinf=np.inf)
@@ -223,6 +233,7 @@ def _laps_of_ring(op: Op) -> int:
 
 
 def _possible_ways(params: Parameters, nvls: bool, cases: _Cases, crosses: Array) -> Iterator[_Way]:
+    """Yield each way to run the operation. `crosses` says whether a send leaves its node."""
     if cases.op is Op.ALL_TO_ALL:
         yield _all_to_all(params, cases, crosses)
     elif cases.op.is_p2p:
@@ -253,7 +264,7 @@ def _ring_or_tree(
     latency_us: Array,
     sent_bytes: Array,
 ) -> _Way:
-    """Cost a way in which each rank passes on `sent_bytes`."""
+    """Work out the cost of a ring or a tree, in which each rank passes on `sent_bytes`."""
     link_share = params.tree_share if algo is Algo.TREE else 1
     link_bytes = sent_bytes / _PAYLOAD_SHARE[proto] / link_share
     channel_gb_per_s = params.channel_ll_gb_per_s if proto is Proto.LL else params.channel_gb_per_s
@@ -274,6 +285,7 @@ def _ring_or_tree(
 
 
 def _ring(params: Parameters, cases: _Cases, proto: Proto) -> _Way:
+    """Model a ring. Each lap crosses the network once for each node after the first."""
     nvlink_hop_us, net_hop_us = _hop_latencies_us(params, proto)
     laps = _laps_of_ring(cases.op)
     net_hops = laps * (cases.nodes - 1)
@@ -321,7 +333,10 @@ def _max_p2p_channels(cases: _Cases) -> Array:
 
 
 def _channels_per_peer(n_ranks: Array, crosses: Array, max_channels: Array) -> Array:
-    """Halve a peer's channels, as NCCL does, until one kernel has room for all of the peers."""
+    """Return the channels for the sends to one peer.
+
+    As in NCCL, their number is halved until one kernel has room for all of the peers.
+    """
     room = np.maximum(max_channels // np.ceil(n_ranks / P2P_BATCH), 1)
     wanted = np.where(crosses, _CHANNELS_PER_NET_PEER, P2P_CHANNELS)
     channels: Array = 2 ** np.floor(np.log2(np.minimum(wanted, room)))

@@ -23,7 +23,7 @@ from nccl_sim.model.nccl_tests import Measurement
 # Smaller operations are mostly the host's launch, and matter little to a job.
 MIN_SIGNIFICANT_BYTES = 64 << 10
 _SMALL_SIZE_WEIGHT = 0.3
-# An error beyond this starts to count as an outlier.
+# A measurement starts to count as an outlier once |log(predicted / measured)| exceeds this.
 _OUTLIER_SCALE = 0.04
 # Moving a parameter from its default by a factor of e costs as much as an error of this size.
 _PRIOR_WEIGHT = 0.06
@@ -52,7 +52,7 @@ class _Columns:
     gpus_per_node: Array
     bytes: Array
     duration_ns: Array
-    launch_bound: Array
+    launch_bound: Array  # The host was the limit, so the time is only an upper bound on NCCL's.
 
     @staticmethod
     def of(rows: Sequence[Measurement]) -> "_Columns":

@@ -31,7 +31,8 @@ class Layout:
     comm: Array
     rank: Array
     world_rank: Array
-    net_channels: Array  # A mask of the channels that leave and enter the node through this member.
+    # A bit mask of the channels that leave and enter the node through this member.
+    net_channels: Array
     send_peer: Array  # The rank that it sends to on those channels.
     recv_peer: Array  # The rank that it receives from on those channels.
 

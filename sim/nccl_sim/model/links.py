@@ -1,8 +1,9 @@
 """Lists the links of a machine that a job uses: its NVLinks, its NICs and its switches' uplinks.
 
-A node's GPUs are dealt out to its NICs in equal runs. Its NICs are dealt out to the rails in turn.
-Each rail has leaf switches of its own, and one leaf serves that rail on a run of nodes. Traffic
-between two leaves goes through the uplinks of both. The spine above them is never the limit.
+A node's GPUs are divided among its NICs, with neighbouring GPUs on the same NIC. NIC n of every
+node is on *rail* n modulo the number of rails. Each rail has leaf switches of its own, and one leaf
+serves that rail on some consecutive nodes. Traffic between two leaves goes through the uplinks of
+both. The spine above them is never the limit.
 """
 
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Network:
     nics_per_node: GpusPerNode | None = None  # By default, each GPU has its own.
     rails: GpusPerNode | None = None  # By default, all NICs of a node go to one leaf.
     nodes_per_leaf: NodeCount | None = None  # By default, the switches are never the limit.
+    # The bandwidth of a leaf's NICs, divided by that of its uplink. By default, it is 1.
     oversubscription: Annotated[float, ParsedBy(_parse_oversubscription)] | None = None
 
     def check(self, place: Place) -> None:
@@ -99,15 +101,15 @@ class Links:
 def list_links(parameters: Parameters, network: Network, node: Array) -> Links:
     """List a job's links. `node` gives each rank's node, whose GPUs its ranks take in order."""
     by_node = np.argsort(node, kind="stable")
-    device = np.empty_like(node)
-    device[by_node] = np.arange(len(node)) - np.searchsorted(node[by_node], node[by_node])
-    n_ranks, n_nodes, gpus_per_node = len(node), int(node.max()) + 1, int(device.max()) + 1
+    gpu_in_node = np.empty_like(node)
+    gpu_in_node[by_node] = np.arange(len(node)) - np.searchsorted(node[by_node], node[by_node])
+    n_ranks, n_nodes, gpus_per_node = len(node), int(node.max()) + 1, int(gpu_in_node.max()) + 1
     n_rails = network.rails or 1
     # A job that uses only some of a node's GPUs still has all of its rails.
     nics_per_node = network.nics_per_node or max(gpus_per_node, n_rails)
     if nics_per_node % n_rails:
         raise Error(f"the machine's network, rails: {_uneven_rails(nics_per_node, n_rails)}")
-    nic = device * min(nics_per_node, gpus_per_node) // gpus_per_node
+    nic = gpu_in_node * min(nics_per_node, gpus_per_node) // gpus_per_node
     capacities = [
         np.full(n_ranks, parameters.nvlink_gb_per_s),
         np.full(n_nodes * nics_per_node, parameters.nic_gb_per_s),

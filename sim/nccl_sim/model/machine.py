@@ -1,4 +1,8 @@
-"""Reads and writes machine files, which hold one cluster's cost parameters and its network."""
+"""Reads and writes machine files, which hold one cluster's cost parameters and its network.
+
+A file may name a *base*: another machine, which supplies the values that it leaves out. A *preset*
+is a machine file that comes with nccl-prof.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,7 +21,7 @@ from nccl_sim.config.values import number, plain, shown, whole
 from nccl_sim.model.cost import Array, Cost, Parameters, cost
 from nccl_sim.model.links import Links, Network, list_links
 
-FORMAT = 1
+FORMAT = 1  # The newest version of the file's layout that can be read.
 PRESETS = Path(__file__).parents[1] / "machines"
 
 _PARAMETER_NAMES = tuple(each.name for each in fields(Parameters))
@@ -111,9 +115,10 @@ class Machine:
 
 
 def links_of(machine: Machine | None, node: Array) -> Links:
-    """List the links of a job whose ranks are on these nodes.
+    """List the links of a job. `node` gives each rank's node.
 
-    A recording that is run as it was has no machine. Its transfers use no link, so any will do.
+    A trace that is run again with its recorded times has no machine. Its transfers use no link, so
+    the default links will do.
     """
     if machine is None:
         return list_links(Parameters(), Network(), node)
@@ -151,6 +156,8 @@ def with_settings(machine: Machine, settings: Mapping[str, Any]) -> Machine:
 
 
 def _with_changes(base: Machine, changes: _MachineFile, place: Place) -> Machine:
+    """Return `base` with the values that `changes` gives. `place` is where they were written."""
+
     def given(table: Any) -> dict[str, Any]:
         return {key: getattr(table, key) for key in given_keys(table)} if table else {}
 
@@ -166,6 +173,7 @@ def _with_changes(base: Machine, changes: _MachineFile, place: Place) -> Machine
 
 
 def _display_name(name: str, path: Path) -> str:
+    """Return the name under which results show a machine."""
     if path.parent == PRESETS:
         return path.stem
     # A user's file that has a preset's name must not be mistaken for the preset.

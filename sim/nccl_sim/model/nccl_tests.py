@@ -46,8 +46,9 @@ _OP_OF_TEST: dict[str, Op | None] = {
 _ELEMENT_BYTES = (1, 2, 4, 8)
 # The bandwidths are printed with two decimals, so their ratio is not exact.
 _BUS_FACTOR_TOLERANCE = 0.015
-# One thread that drives several GPUs needs about 4 µs for each, however fast NCCL is. The times of
-# the small sizes show that floor, and a time within this ratio of it is limited by the host.
+# One thread that drives several GPUs needs about 4 µs for each, however fast NCCL is. Sizes up to
+# _MAX_SMALL_BYTES show that floor. A time below _LAUNCH_BOUND_RATIO times the floor is limited by
+# the host.
 _MAX_SMALL_BYTES = 4096
 _LAUNCH_BOUND_RATIO = 1.25
 
@@ -193,6 +194,7 @@ class _UnusableRunError(Exception):
 
 
 def _measurements_of(run: _Run, path: Path) -> list[Measurement]:
+    """Turn a run's rows into measurements. Raise _UnusableRunError if the run must be left out."""
     if option := run.unusable_option:
         raise _UnusableRunError(f"a run with {option}. Run it again without that option")
     if not run.rows:
@@ -285,7 +287,7 @@ def _ops_with_columns(row: Row, columns: list[str]) -> list[Op]:
 
 
 def _numbers_fit(op: Op, row: Row, n_ranks: int) -> bool:
-    """Tell whether a row's bus factor and its size of element are right for an operation."""
+    """Tell whether a row's ratio of busbw to algbw, and its element size, suit an operation."""
     bus_factor = 1 if op is Op.SEND_RECV else ring_traffic(op, n_ranks)
     if row.bus_factor is not None and abs(row.bus_factor - bus_factor) >= _BUS_FACTOR_TOLERANCE:
         return False

@@ -55,7 +55,7 @@ class DamagedRowError(Exception):
 class Row:
     bytes: int
     count: int
-    has_redop: bool
+    has_redop: bool  # It names a reduction, such as sum.
     has_root: bool
     time_us: float
     bus_factor: float | None  # busbw / algbw. None if they have too few digits to tell.
@@ -166,7 +166,11 @@ def _is_timing(size: int, time: str, algbw: str, busbw: str) -> bool:
 
 
 def _time_us(size: int, time: str, algbw: str) -> float:
-    """Return the time. One such as 1.1e+07 has two digits, so the bandwidth may be more exact."""
+    """Return a timing's time in microseconds.
+
+    A time such as 1.1e+07 has only two digits, so it is computed from the bandwidth if that is more
+    exact.
+    """
     if "e" in time and _rounding_error(algbw) * float(time) < _rounding_error(time) * float(algbw):
         return size / float(algbw) / 1000
     return float(time)

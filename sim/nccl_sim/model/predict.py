@@ -28,8 +28,8 @@ class PredictedRow:
     algo: str | None  # None for sends and receives, as is `proto`.
     proto: str | None
     channels: int
-    extrapolated: bool
-    outside: list[str]  # What lies outside the calibrated range.
+    extrapolated: bool  # The machine was not calibrated on such a case.
+    outside: list[str]  # Which of op, nodes, gpus_per_node and bytes were never measured.
 
 
 @displayable

@@ -27,14 +27,14 @@ _Hosts = frozenset[str]
 
 @dataclass(frozen=True)
 class SlowHosts:
-    """These hosts are slow, and the runs cannot tell them apart."""
+    """Some hosts that are slow. The runs cannot tell which of them is the cause."""
 
     hosts: _Hosts
     bandwidth_share: float  # Of the usual bandwidth.
 
 
 def _shares_in_one_test(durations_ns: dict[_Hosts, list[float]]) -> dict[_Hosts, float]:
-    """Compare the sets of hosts that ran one operation, at one size, on one shape."""
+    """Return each set of hosts' share of the usual bandwidth, at one operation, size and shape."""
     typical_ns = {hosts: median(times) for hosts, times in durations_ns.items()}
     best_ns: dict[str, float] = {}
     for hosts, time_ns in typical_ns.items():
@@ -76,7 +76,7 @@ def _hosts_with_only_slow_runs(shares: dict[_Hosts, float]) -> list[SlowHosts]:
     return [
         SlowHosts(frozenset(hosts), max(shares[run] for run in runs))
         for runs, hosts in suspects.items()
-        # If another suspect was in all of these runs, and is slow in others too, it is the cause.
+        # Another suspect is the cause if it was in all of these runs, and in other slow runs too.
         if not any(runs < other for other in suspects)
     ]
 
