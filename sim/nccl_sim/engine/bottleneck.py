@@ -9,7 +9,8 @@ from nccl_sim import _host
 from nccl_sim.model.cost import Limit
 from nccl_sim.model.links import LinkKind, Links
 
-# Below this share of the transfers' time, the delay from shared links is not worth a link's name.
+# The worst link is named only if shared or slow links cost at least this share of the transfers'
+# time.
 MIN_NAMED_DELAY_SHARE = 0.01
 
 
@@ -28,6 +29,8 @@ def find_bottleneck(times: _host.TransferTimes, links: Links) -> Bottleneck | No
     """Add up the scheduler's times by resource. Returns None if no transfer used a link."""
     limited_ns, delayed_ns = np.array(times.limited_by_link_ns), np.array(times.delayed_by_link_ns)
     time_ns = {kind.value: float(limited_ns[links.of_kind(kind)].sum()) for kind in LinkKind}
+    # Add the transfers that no shared or slow link held up, under what the cost model says limits
+    # them.
     for limit, alone_ns in zip(Limit, times.limited_as_if_alone_ns, strict=True):
         time_ns[limit.name.lower()] = time_ns.get(limit.name.lower(), 0) + alone_ns
     time_ns["latency"] = times.latency_ns

@@ -1,7 +1,8 @@
 """Finds the rows of a program that a fault touches, and changes them in a copy.
 
-An *action* is one kernel on one rank, and a *task* is one NCCL call in it. An action's *member* is
-its rank in its communicator, or NONE if it is the application's own work.
+A *program* is the tables that say what every rank does in a step. An *action* is one kernel on one
+rank, and a *task* is one NCCL call in it. A *member* is one rank of one communicator. An action of
+the application's own work has the member NONE.
 """
 
 from dataclasses import replace
@@ -32,6 +33,7 @@ def assign(table: Columns, name: str, rows: Array, values: Array | int) -> None:
 
 
 def capped_ns(duration_ns: Array | int) -> Array:
+    """Return durations as int64, cut to MAX_DURATION_NS so that sums of them cannot overflow."""
     capped: Array = np.minimum(duration_ns, MAX_DURATION_NS).astype(np.int64)
     return capped
 
@@ -52,7 +54,11 @@ def multiply_time(table: Columns, name: str, rows: Array, factor: Array | float)
 def actions_of_fault(
     setup: JobSetup, program: Program, fault: PlannedFault, nccl_only: bool = True
 ) -> Array:
-    """Return the actions that the fault's ranks run on its communicator, except captures."""
+    """Return the actions that the fault's ranks run on its communicator, in its steps.
+
+    The capture of a CUDA graph runs nothing, and is left out. Without `nccl_only`, and if the fault
+    names no communicator, the application's own work is included.
+    """
     actions = program.actions
     chosen = (actions["flags"] & ActionFlag.CAPTURE) == 0
     if fault.ranks is not None:
@@ -82,7 +88,10 @@ def compute_of_fault(program: Program, fault: PlannedFault) -> Array:
 
 
 def first_of_each_step(program: Program, actions: Array) -> Array:
-    """Return the first of these actions for each rank, and in a recorded job for each step."""
+    """Return the first of these actions for each rank, and in a recorded job for each step.
+
+    "First" refers to the order of `actions`, so a caller can list the ones that it prefers first.
+    """
     keys = [program.actions[name][actions] for name in ("step", "rank") if name in program.actions]
     firsts: Array = actions[factorize(*keys)[1]]
     return firsts

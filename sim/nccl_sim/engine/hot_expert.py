@@ -4,6 +4,9 @@ Each communicator's all-to-alls are taken in pairs, from the start of the step. 
 is the dispatch, which sends tokens to the experts. The second is the combine, which sends the
 results back. A hot rank receives more in the dispatch, computes for longer until the combine, and
 sends more in the combine.
+
+In a program, an *action* is one kernel on one rank, a *task* is one NCCL call in it, and a *match*
+joins a send to its receive. A *member* is one rank of one communicator.
 """
 
 from dataclasses import dataclass, replace
@@ -45,6 +48,7 @@ def _is_alltoall(program: Program, task: Array) -> Array:
 
 
 def _find_alltoalls(setup: JobSetup, program: Program, fault: PlannedFault) -> _AllToAlls:
+    """Find the hot ranks' all-to-all kernels, or raise an error if they cannot be resized."""
     actions = program.actions
     own = actions_of_fault(setup, program, fault)
     task, _ = tasks_of(program, own)
@@ -83,6 +87,7 @@ def _grow_sends(setup: JobSetup, program: Program, fault: PlannedFault, match: A
     if size.max() > limits.MAX_BYTES:
         problem = f"a send would exceed {format_bytes(limits.MAX_BYTES)}. Lower it."
         raise fault.place.error(problem, "factor")
+    # A send that no longer fits NCCL's buffers must now wait for its receive.
     too_big = send[size > transfers.EAGER_BYTES]
     assign(tasks, "flags", too_big, tasks["flags"][too_big] & ~int(TaskFlag.EAGER))
 

@@ -1,4 +1,7 @@
-"""Injects an imbalance, in which each rank draws its own pauses or its own work in every step."""
+"""Injects an imbalance, in which each rank draws its own pauses or its own work in every step.
+
+An *action* is a row of a program: one kernel on one rank, with the host's time before it.
+"""
 
 from collections.abc import Callable
 
@@ -24,14 +27,14 @@ class Imbalance:
         self._fault, self._n_ranks, self._seed = fault, n_ranks, seed
         schedule = fault.schedule
         if fault.cause is Cause.PAUSES:
-            # Each rank keeps the same period, and starts it at a step of its own.
+            # Every rank pauses with the same period, but at its own offset within that period.
             self._offsets = np.random.default_rng(seed).integers(schedule.every, size=n_ranks)
-            strikes = any(self._is_paused(step).any() for step in schedule.steps)
+            ever_happens = any(self._is_paused(step).any() for step in schedule.steps)
         else:
             compute_of_fault(example, fault)
             self._is_active = schedule.active_steps(schedule.steps.stop, seed)
-            strikes = bool(self._is_active.any())
-        if not strikes:
+            ever_happens = bool(self._is_active.any())
+        if not ever_happens:
             raise fault.never_strikes_error()
 
     def _draw_for_each_rank(self, step: int) -> Array:
@@ -40,6 +43,7 @@ class Imbalance:
         return np.random.default_rng([*self._seed, step + 1]).random(self._n_ranks)
 
     def _is_paused(self, step: int) -> Array:
+        """Return a boolean for each rank, which says whether it pauses in this step."""
         schedule = self._fault.schedule
         is_paused = schedule.is_due(step, self._offsets)
         if schedule.probability < 1:
@@ -66,6 +70,7 @@ class Imbalance:
         return program
 
     def _factors(self, step: int) -> Array:
+        """Return each rank's factor on its compute in this step, uniform within 1 ± `spread`."""
         factors: Array = 1 + self._fault.spread * (2 * self._draw_for_each_rank(step) - 1)
         return factors
 
@@ -74,6 +79,7 @@ class Imbalance:
         fault, rank, step = self._fault, program.actions["rank"], program.actions["step"]
 
         def drawn(draw: Callable[[int], Array], rows: Array) -> Array:
+            """Call `draw` once for each step, and return its value for each of these actions."""
             steps, position = np.unique(step[rows], return_inverse=True)
             values: Array = np.array([draw(each) for each in steps.tolist()])[position, rank[rows]]
             return values

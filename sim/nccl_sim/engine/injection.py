@@ -1,4 +1,10 @@
-"""Injects faults by changing the numbers in a program, so the C++ scheduler knows no faults."""
+"""Injects faults by changing the numbers in a program, so the C++ scheduler knows no faults.
+
+A *program* is the tables that say what every rank does in a step. An *action* is one kernel on one
+rank, and a *task* is one NCCL call in it. A *match* joins the tasks of a collective, or a send and
+its receive. A *drag* is an extra delay on some channels of a match. A *member* is one rank of one
+communicator. A time of NEVER makes a hang.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +79,10 @@ def extra_comms(plan: Plan) -> dict[PlannedFault, CommFamily]:
 def extra_items(
     plan: Plan, fault: PlannedFault, duplicates: dict[PlannedFault, CommFamily]
 ) -> list[Item]:
-    """Return the calls that a fault adds at the start of a step. Most faults add none."""
+    """Return the calls that a fault adds at the start of a step. Most faults add none.
+
+    `duplicates` is the result of `extra_comms`.
+    """
     if fault.cause not in (Cause.SUSPECT_TIMES, Cause.DEADLOCK):
         return []
     comm = _comm_of(plan, fault)
@@ -81,7 +90,8 @@ def extra_items(
     if comm.size < 2 or not is_culprit.any():
         raise fault.place.error("it changes nothing: its rank is not in its comm.")
     if fault.cause is Cause.SUSPECT_TIMES:
-        # A send to self, which the device counts and the host does not, shifts later times.
+        # The GPU's work counter includes a send to self, and the host's does not. From then on,
+        # NCCL reports the times of an earlier operation on that channel.
         call = Call(fault.place, Op.SEND_RECV, comm, _EXTRA_CALL_COUNT, shift=0, channels=1)
         return [Item(ItemKind.OP, calls=(replace(call, ranks=fault.ranks, is_uncounted=True),))]
 
@@ -136,6 +146,7 @@ class _Injector:
             if column == "host_ns":
                 candidates = actions
             elif fault.cause is Cause.GPU:
+                # Each rank's first entry is chosen: its first compute, or else its first action.
                 candidates = np.concatenate([busy, actions])
             else:
                 # Both halves of an unknown cause must delay the same operation.
@@ -157,6 +168,11 @@ class _Injector:
     def _add_drags(
         self, fault: PlannedFault, match: Array, channels: Array, sender: Array | int
     ) -> None:
+        """Slow some channels of these matches as the fault says. A hang delays them for ever.
+
+        `channels` is a bit mask. `sender` is the world rank whose link is slow, or NONE if the
+        fault is not a link's.
+        """
         transfer_ns = self._healthy.matches["transfer_ns"][match]
         slowdown_ns = capped_ns(transfer_ns * (fault.factor - 1) + fault.delay_ns)
         extra_ns = NEVER if fault.kind is FaultKind.HANG else slowdown_ns
@@ -190,6 +206,7 @@ class _Injector:
         is_send = func == SEND
         channels = matches["channels"][match] & np.where(is_send, ~0, layout.net_channels[member])
         peer = np.where(is_send, tasks["peer"][task], layout.send_peer[member])
+        # A communicator's members are consecutive, so `member - rank` is the member of its rank 0.
         world_peer = layout.world_rank[member - layout.rank[member] + peer]
         uses_network = (channels != 0) & (matches["net_bytes"][match] > 0) & (func != RECV)
         if not uses_network.any():
@@ -245,6 +262,7 @@ class _Injector:
     def add_hang(self, fault: PlannedFault) -> None:
         """Hang each rank at its first operation of the step. `extra_items` makes a deadlock."""
         actions = self._first_of_each_rank(fault, self._actions_of(fault), "operation")
+        # A rank that dies first waits for its earlier work to end.
         if fault.cause is Cause.DEAD:
             assign(self._faulty.actions, "sync", actions, SYNC_ALL)
         if fault.cause in (Cause.ABSENT, Cause.DEAD):

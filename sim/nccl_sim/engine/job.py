@@ -1,4 +1,9 @@
-"""Runs one simulated job under a plugin, from its first communicator to its exit or kill."""
+"""Runs one simulated job under a plugin, from its first communicator to its exit or kill.
+
+A *scenario* is a job that is ready to simulate. A *member* is one rank of one communicator. The
+plugin is loaded once, and serves all ranks. Our own plugin can also be told the simulated time, and
+which process each call comes from.
+"""
 
 import os
 import time
@@ -44,7 +49,7 @@ class RunIdentity:
 
 @dataclass(frozen=True)
 class JobResult:
-    abi: int
+    abi: int  # The version of NCCL's profiler interface that was used.
     n_steps: int  # The steps that every rank finished.
     n_ops: int
     n_channels: int
@@ -53,6 +58,7 @@ class JobResult:
     hung_ranks: list[int]
     hung_in_destroy: list[int]  # Those of the hung ranks that finished all their operations.
     step_ns: int | None  # The mean time of a step, with its last compute. None if the job hung.
+    # The share of time in which a GPU ran NCCL's kernels and no compute.
     communication_share: float | None
     bottleneck: Bottleneck | None
 
@@ -94,6 +100,7 @@ class _Job:
         self._contexts: list[int | None] = []
 
     def _set_clock(self, rank: int, true_ns: int) -> None:
+        """Set the clock that the plugin reads to what this rank's host shows at `true_ns`."""
         _host.set_clock(self._clocks[rank].host.at(true_ns))
 
     def _switch_process(self, rank: int, device: int) -> None:
@@ -114,7 +121,7 @@ class _Job:
         """Call the plugin's init for each profiled rank of each communicator."""
         layout, plugin = self._scenario.layout, self._plugin
         device = cumcount(layout.node).tolist()
-        is_our_plugin = plugin.takes_clock
+        is_our_plugin = plugin.takes_clock  # Only ours accepts a simulated clock.
         if is_our_plugin and self._scenario.release:
             plugin.play_release(self._nccl_version)
         members = zip(
@@ -171,7 +178,8 @@ class _Job:
     def close(self, simulator: _host.Simulator, stuck: set[int]) -> list[int]:
         """Let each rank that is not stuck destroy its communicators and exit.
 
-        Returns the ranks on which ncclCommDestroy waits for ever.
+        `stuck` has the ranks that hang in an operation. Returns the other ranks that hang, which
+        are those on which ncclCommDestroy waits for ever.
         """
         ranks = range(len(self._clocks))
         end_ns = [simulator.last_ns(rank) + _TEAR_DOWN_NS for rank in ranks]
@@ -184,6 +192,7 @@ class _Job:
                 self._set_clock(rank, end_ns[rank])
                 self._plugin.finalize(context)
         for rank, process in self._processes.items():
+            # A hung rank lives on until it is killed. One that has died ends with its last work.
             is_killed = rank in hung and rank not in self._scenario.dying_ranks
             self._set_clock(rank, kill_ns if is_killed else end_ns[rank])
             if error_number := self._plugin.flush(process, exited=rank not in hung):
@@ -227,6 +236,7 @@ def run_job(
     return JobResult(
         abi=plugin.version,
         n_steps=n_steps,
+        # If only some ranks ran to stand in for the rest, scale their count up to the whole job.
         n_ops=totals.n_ops * len(scenario.layout.node) // n_simulated,
         n_channels=totals.n_channels,
         n_overruns=totals.n_overruns,

@@ -44,7 +44,11 @@ _OUTSIDE_GRAPH = ActionFlag(0)
 
 @dataclass(frozen=True, eq=False)
 class JobSetup:
-    """The machine and the communicators, which stay the same from step to step."""
+    """The machine and the communicators, which stay the same from step to step.
+
+    A *family* is all the communicators that share a name. Its members are consecutive in the
+    layout.
+    """
 
     machine: Machine
     layout: Layout
@@ -101,6 +105,7 @@ class _Origin:
 def _make_tasks(
     call: Call, member: Array, func: int, peer: Array | int, match: Array | int, flags: int
 ) -> Columns:
+    """Return the columns of one task for each member. A scalar is repeated for all of them."""
     values: dict[str, Array | int] = {
         "member": member,
         "func": func,
@@ -228,6 +233,7 @@ class _ProgramBuilder:
         self._origins: list[_Origin] = []
 
     def _last_actions(self, stream: int) -> Array:
+        """Return each rank's latest action on a stream, or NONE. The caller may update it."""
         if stream not in self._last_on_stream:
             self._last_on_stream[stream] = np.full(self._n_ranks, NONE)
         return self._last_on_stream[stream]
@@ -260,6 +266,7 @@ class _ProgramBuilder:
         ranks = self._ranks(item)
         is_on_all_ranks = kernel is not None and len(kernel.members) == len(ranks)
         for _ in range(item.repeat):
+            # Each replay of a graph starts again at that graph's first slot.
             self._next_slot = self._first_slot_of_graph.get(item.body, self._next_slot)
             if item.kind is ItemKind.COMPUTE:
                 self._add_action(item, ranks, waits=True, gpu_ns=item.time_ns)
@@ -285,6 +292,7 @@ class _ProgramBuilder:
                 self._capture(item.body)
 
     def _add_kernel(self, item: Item, kernel: _Kernel, graph_flag: ActionFlag, waits: bool) -> None:
+        """Add an NCCL kernel's actions, tasks and matches. `waits` is as in `_add_action`."""
         is_grouped = item.kind is ItemKind.GROUP or item.calls[0].tasks_per_rank > 1
         values = {
             "member": kernel.members,
@@ -347,6 +355,7 @@ class _ProgramBuilder:
         tasks["match"][receives] = tasks["match"][sends]
 
     def _p2p_error(self, program: Program, member: Array, task: int, problem: str) -> Error:
+        """Make an error about one send or receive, which points to its place in the workload."""
         layout = self._setup.layout
         origin = next(origin for origin in reversed(self._origins) if origin.first_task <= task)
         call: Call = origin.item.calls[origin.call_index[task - origin.first_task]]
@@ -360,14 +369,20 @@ class _ProgramBuilder:
 
 
 def _is_unmatched(keys: Array, others: Array) -> Array:
-    """Flag the keys that are left over when each takes one equal key from the sorted `others`."""
+    """Flag the keys that have no partner in `others`, which must be sorted.
+
+    Each entry of `others` can be the partner of only one equal key, and the earlier keys go first.
+    """
     n_available = np.searchsorted(others, keys, "right") - np.searchsorted(others, keys)
     is_unmatched: Array = cumcount(keys) >= n_available
     return is_unmatched
 
 
 def lower(setup: JobSetup, items: Sequence[Item], captures_graphs: bool) -> Program:
-    """Compile one step. Only the first step captures each CUDA graph before it replays it."""
+    """Compile one step into a program.
+
+    `captures_graphs` is for the first step, which captures each CUDA graph before it replays it.
+    """
     builder = _ProgramBuilder(setup, captures_graphs)
     for item in items:
         builder.add(item)

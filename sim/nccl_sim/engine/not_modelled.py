@@ -13,7 +13,8 @@ Case = tuple[Op, int, int, int]
 
 # A switch with 64 ports has 32 for nodes, so a larger job must cross more than one.
 _MAX_NODES_ON_ONE_SWITCH = 32
-# With fewer nodes, a ring has hardly more hops than PAT.
+# PAT (parallel aggregated trees) is NCCL's algorithm for AllGather and ReduceScatter with one GPU
+# on each node. With fewer nodes than this, a ring has hardly more hops.
 _MIN_NODES_FOR_PAT = 8
 
 

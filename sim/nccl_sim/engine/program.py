@@ -32,9 +32,9 @@ Columns = dict[str, Array]
 class ActionFlag(IntFlag):
     """The bits of an action's `flags`, as in Action::Flag."""
 
-    GROUPED = 1
-    CAPTURE = 2
-    REPLAY = 4
+    GROUPED = 1  # Its calls are made within one NCCL group.
+    CAPTURE = 2  # It is captured into a CUDA graph, so nothing runs.
+    REPLAY = 4  # It is a replay of a captured kernel.
     LOSES_RECORDS = 8  # The plugin finds its buffer full during this action.
     HOLDS_POLLER = 16  # NCCL does not read the channels' times while this action runs.
 
@@ -47,7 +47,7 @@ class TaskFlag(IntFlag):
     EAGER = 4  # It is a send that fits the buffers, and does not wait for its receive.
     STALLS = 8  # It starts, and never ends.
     UNCOUNTED = 16  # The GPU counts it and the host does not, so later times are misattributed.
-    TO_SELF = 32
+    TO_SELF = 32  # It is a send or a receive whose peer is the rank itself.
     SYMMETRIC = 64  # Its buffers are registered as symmetric memory.
 
 
@@ -77,7 +77,7 @@ def func_index(op: Op) -> int:
 # Every collective has a lower index than these, so `func >= SEND` means point to point.
 SEND = func_index(Op.SEND)
 RECV = func_index(Op.RECV)
-# The `count` of a sliced collective is one rank's slice, and not the whole.
+# For these collectives, `count` is one rank's part of the data, and not the whole.
 SLICED_FUNCS = (func_index(Op.ALL_GATHER), func_index(Op.REDUCE_SCATTER))
 
 
@@ -95,9 +95,10 @@ class Program:
     tasks: Columns
     matches: Columns
     drags: Columns = field(default_factory=dict)
-    # Each drag's PlannedFault. A live run needs it, because it cannot use the modelled delays.
+    # Each drag's PlannedFault. A live run, which moves real data, needs the fault's own delay and
+    # factor, because a drag's `extra_ns` comes from the modelled time.
     drag_faults: Array | None = None
-    # For each link that a fault slows: how many times less than its capacity it carries.
+    # For each link that a fault slows: the factor by which its capacity is divided.
     slow_links: dict[int, float] = field(default_factory=dict)
 
     @property

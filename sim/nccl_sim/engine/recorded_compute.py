@@ -9,6 +9,9 @@ ended. That is when the collective started, unless the collective had to queue. 
 compute is *hidden*, and is taken to be as long as it usually is on that rank.
 
 With no fault and the same transfers, the new actions take exactly the recorded time.
+
+An *action* is a row of a program: one kernel on one rank. Its `host_ns` and `gpu_ns` are the two
+parts of the gap before it, and its `sync` and `after_*` columns name the actions that it waits for.
 """
 
 from dataclasses import dataclass, replace
@@ -20,9 +23,11 @@ from nccl_sim.engine.groups import cumcount, factorize, group_max, group_median
 from nccl_sim.engine.program import ACTION_DEFAULTS, NONE, Columns, Program
 from nccl_sim.model.cost import Array
 
-# Real kernels that run back to back are up to 15 µs apart.
+# A gap counts as compute only if it is longer than this. Real kernels that run back to back are up
+# to 15 µs apart.
 _MAX_QUEUED_GAP_NS = 20_000
-# On an idle GPU, a real kernel starts 30 to 90 µs after its call.
+# The kernel must also start more than this long after its call. On an idle GPU, a real kernel
+# starts 30 to 90 µs after its call.
 _MAX_LAUNCH_NS = 100_000
 # These columns hold the parts of `host_ns` and `gpu_ns` that no fault may stretch.
 _FIXED_COLUMNS = {"host_ns": "fixed_host_ns", "gpu_ns": "fixed_gpu_ns"}
@@ -35,13 +40,18 @@ class RecordedKernels:
     call_ns: Array
     start_ns: Array
     step: Array  # NONE for a kernel that belongs to no step.
-    follows_overlap: Array  # The compute before it ran beside the kernel before it.
+    follows_overlap: Array  # The compute before this kernel overlapped the previous NCCL kernel.
 
 
 def _usual_ns(durations_ns: Array, is_known: Array, rank: Array, step: Array) -> Array:
-    """Return the median of the known durations at each kernel's rank and place in its step."""
-    place, _ = factorize(cumcount(step, rank), rank)
-    usual_ns: Array = group_median(durations_ns[is_known], place[is_known], place.max() + 1)[place]
+    """Return each kernel's usual duration: the median over the steps in which it `is_known`.
+
+    Kernels are compared if they have the same rank and the same position within their step.
+    """
+    position, _ = factorize(cumcount(step, rank), rank)
+    usual_ns: Array = group_median(durations_ns[is_known], position[is_known], position.max() + 1)[
+        position
+    ]
     return usual_ns
 
 
@@ -54,15 +64,19 @@ def _overlapped_compute(
     its own. The first is NONE where there is no overlap.
     """
     rank, step, call_ns = actions["rank"], kernels.step, kernels.call_ns
+    # When each kernel had been called, and the kernels that it waits for had ended.
     ready_ns = kernels.start_ns - actions["gpu_ns"]
     opens_step = (np.diff(rank, prepend=NONE) != 0) | (np.diff(step, prepend=NONE) != 0)
     has_compute = is_visible | kernels.follows_overlap | opens_step
+    # The latest earlier kernel that has compute before it.
     previous = np.roll(np.maximum.accumulate(np.arange(len(rank)) * has_compute), 1)
     overlaps = kernels.follows_overlap & ~opens_step & (kernels.start_ns[previous] <= ready_ns)
     is_hidden = overlaps & ~is_visible
+    # When the compute before each kernel ended. For hidden compute, this is an upper bound so far.
     done_ns = np.where(is_visible, kernels.start_ns, ready_ns)
 
     def began_ns(rows: Array | slice = slice(None)) -> Array:
+        """Return when the compute began: at the call, or when the compute before it ended."""
         times_ns: Array = np.maximum(call_ns[rows], done_ns[previous[rows]])
         return times_ns
 
@@ -86,17 +100,19 @@ def _stretchable_ns(times_ns: Array, rank: Array, step: Array) -> Array:
     first_step = step[step != NONE].min(initial=step.max())
     if not (is_later := step > first_step).any():
         return times_ns
-    cell, example = factorize(step[is_later], rank[is_later])
-    longest_ns = group_max(times_ns[is_later], cell)
-    usual_ns = group_median(longest_ns, rank[is_later][example], rank.max() + 1)
+    rank_step, first_row = factorize(step[is_later], rank[is_later])
+    longest_ns = group_max(times_ns[is_later], rank_step)
+    usual_ns = group_median(longest_ns, rank[is_later][first_row], rank.max() + 1)
     return np.where(step == first_step, np.minimum(times_ns, usual_ns[rank]), times_ns)
 
 
 def _compute_action(kernel: Array) -> Array:
+    """Return the row of the compute before each kernel. Compute and NCCL's kernels alternate."""
     return np.where(kernel == NONE, NONE, 2 * kernel)
 
 
 def _nccl_action(kernel: Array) -> Array:
+    """Return the row that each of NCCL's kernels has once the compute is put between them."""
     return np.where(kernel == NONE, NONE, 2 * kernel + 1)
 
 

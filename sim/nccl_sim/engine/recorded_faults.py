@@ -2,6 +2,9 @@
 
 A workload has a program for each step. A recorded job is one program, whose actions each have a
 `step`. So here a fault carries the steps in which it happens, and is injected only once.
+
+A *program* is the tables that the scheduler runs, and an *action* is one kernel on one rank. A
+*family* is a set of communicators that do the same thing for different ranks.
 """
 
 from collections.abc import Sequence
@@ -42,12 +45,14 @@ _CAUSES_THAT_STRETCH_WORK = (Cause.GPU, Cause.HOST, Cause.COMPUTE, Cause.WORK)
 
 @dataclass(frozen=True, eq=False)
 class _RecordedComms(CommFamily):
-    """Is a family whose communicators may lie anywhere in the layout."""
+    """A family of a recorded job. Its communicators may lie anywhere in the layout."""
 
-    comms: Array
+    comms: Array  # Indexes into the layout.
 
 
 class _RecordedSetup(JobSetup):
+    """Finds the members of a `_RecordedComms`, so that a workload's fault injection can be used."""
+
     def members(self, family: CommFamily, ranks: Sequence[int] | None = None) -> Array:
         assert isinstance(family, _RecordedComms)
         is_chosen = np.isin(self.layout.comm, family.comms)
@@ -57,7 +62,10 @@ class _RecordedSetup(JobSetup):
 
 
 def _comms_by_name(layout: Layout, structure: JobStructure) -> dict[str, Array]:
-    """Return the communicators that each name stands for. A family's name or role comes first."""
+    """Return the communicators that each name stands for.
+
+    If names clash, a family's name wins, then its role such as "tp", then a communicator's name.
+    """
     named = {family.name: family.comms for family in structure.families}
     for family in structure.families:
         if family.role is not None:
@@ -71,26 +79,29 @@ def _comms_by_name(layout: Layout, structure: JobStructure) -> dict[str, Array]:
 
 
 def _find_comms(name: str, layout: Layout, structure: JobStructure) -> _RecordedComms:
+    """Look up the communicators that a fault names, by the exact name or else in any case."""
     named = _comms_by_name(layout, structure)
     in_any_case = {known.lower(): comms for known, comms in named.items()}
     if (comms := named.get(name, in_any_case.get(name.lower()))) is None:
         families = [family.name for family in structure.families]
         raise Error(f"the job has no communicator {shown(name)}. {suggestion(name, families)}")
-    # Only a family that has been resized can have several sizes. Its smallest is its own.
+    # The table of ranks needs rows of one length, so it takes the smallest communicator's size. The
+    # sizes differ only in a job that has been resized.
     members = layout.first_member[comms, np.newaxis] + np.arange(layout.n_ranks[comms].min())
     return _RecordedComms(name, layout.world_rank[members], comms)
 
 
 def _pipeline(comm: _RecordedComms | None, structure: JobStructure) -> CommFamily:
-    """Return a family whose columns are the pipeline's stages.
+    """Return a family whose columns are the pipeline's stages. The user may have named `comm`.
 
-    The stages that the profiler found come first, since one communicator may carry many pipelines.
+    The stages that the profiler found are preferred to the communicator's ranks, since one
+    communicator may carry many pipelines.
     """
     pipelines = [family.comms for family in structure.families if family.role is Role.PP]
     is_pipeline = comm is None or any(np.isin(comm.comms, each).all() for each in pipelines)
     if is_pipeline and (structure.stage != NONE).any():
         stages = [np.flatnonzero(structure.stage == n) for n in range(structure.stage.max() + 1)]
-        # A stage that lacks some ranks is filled up with its others.
+        # A stage with fewer ranks repeats some of them, so that all columns have one length.
         longest = max(map(len, stages))
         return CommFamily(None, np.column_stack([np.resize(ranks, longest) for ranks in stages]))
     if comm is None:
@@ -113,6 +124,7 @@ def _node_number(node: object, hosts: list[str]) -> object:
 def _plan(
     fault: Fault, place: Place, layout: Layout, structure: JobStructure, links: Links | None
 ) -> PlannedFault:
+    """Resolve a fault's names against the trace, and check it as a workload's fault is checked."""
     with place.checking("comm"):
         found = None if fault.comm is None else _find_comms(fault.comm, layout, structure)
         is_stage = fault.kind == FaultKind.SLOW_STAGE
@@ -159,13 +171,19 @@ def plan_recorded_faults(
 
 
 def _stretches_work(fault: PlannedFault) -> bool:
-    """Tell whether a fault multiplies only the host's time, or only the GPU's."""
+    """Tell whether a fault multiplies just one of the host's time and the GPU's time.
+
+    Its effect then depends on how the trace's gaps were divided between the two.
+    """
     is_work = fault.kind is FaultKind.SLOW_STAGE or fault.cause in _CAUSES_THAT_STRETCH_WORK
     return is_work and (fault.factor != 1 or fault.spread > 0)
 
 
 def host_share(healthy: Program, faults: Sequence[PlannedFault]) -> float | None:
-    """Return the hosts' share of the work that the faults multiply, or None if none does."""
+    """Return the share of host time in the gaps of the ranks whose work a fault multiplies.
+
+    Returns None if there is no such fault.
+    """
     if not (stretching := list(filter(_stretches_work, faults))):
         return None
     actions = healthy.actions
@@ -195,7 +213,10 @@ def _check_length(program: Program) -> None:
 def inject_into_recording(
     program: Program, faults: Sequence[PlannedFault], seed: int, machine: Machine, layout: Layout
 ) -> Program:
-    """Return a copy of a recorded job's program with the faults, in the order of a workload's."""
+    """Return a copy of a recorded job's program with the faults in it.
+
+    As in a workload, an imbalance is added after all other faults.
+    """
     others = [fault for fault in faults if fault.kind is not FaultKind.IMBALANCE]
     program = inject(_RecordedSetup(machine, layout, {}), program, others)
     for index, fault in enumerate(faults):

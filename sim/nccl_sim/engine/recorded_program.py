@@ -3,6 +3,11 @@
 A trace shows only NCCL, so the dependencies are inferred by two rules. A host waited for the last
 kernel that ended before its call. A kernel waited for the last kernel that ended before its start.
 The time from that end to the call, or to the start, is kept as the rank's own gap.
+
+A *recording* is the operations of a real job. In the program, an *action* is one kernel on one
+rank, and a *task* is one NCCL call in it. A *match* joins the tasks of a collective, or a send and
+its receive. A *stage* is the tasks of a kernel that run at once. A *member* is one rank of one
+communicator.
 """
 
 from itertools import pairwise
@@ -64,7 +69,10 @@ def _previous_in_group(values: Array, group: Array, default: int) -> Array:
 def _shorten_gaps(
     host_ns: Array, gpu_ns: Array, remove_ns: Array, remove_on_host_ns: Array
 ) -> tuple[Array, Array]:
-    """Take time out of the gaps. What the GPU's gap cannot give comes out of the host's."""
+    """Take `remove_ns` out of the gaps, and return the host's and the GPU's new gaps.
+
+    The host's gap gives `remove_on_host_ns` of it, and also whatever the GPU's gap cannot give.
+    """
     from_host_ns = np.minimum(np.maximum(remove_on_host_ns, remove_ns - gpu_ns), host_ns)
     return host_ns - from_host_ns, np.maximum(gpu_ns - (remove_ns - from_host_ns), 0)
 
@@ -145,7 +153,10 @@ def _arrivals_ns(tasks: Columns) -> Array:
 
 
 def _recorded_transfers_ns(matched: MatchedTasks, ready_ns: Array, is_eager: Array) -> Array:
-    """Return how long each task's transfer took, counted from `ready_ns`, when its wait ended."""
+    """Return how long each task's transfer took, counted from `ready_ns`, when its wait ended.
+
+    `is_eager` marks the tasks that did not wait for the other ranks of their match.
+    """
     tasks = matched.tasks
     transfer_ns = np.maximum(tasks["end_ns"] - ready_ns, 0)
     # The sends of an all-to-all share their times, so each seems to wait for the last peer.
@@ -201,7 +212,11 @@ def modelled_matches(machine: Machine, layout: Layout, matched: MatchedTasks) ->
 
 
 def make_program(recording: Recording, matched: MatchedTasks, machine: Machine | None) -> Program:
-    """Turn the whole recording into one long step."""
+    """Turn the whole recording into one long step.
+
+    With a `machine`, the transfers take the cost model's times, and otherwise their recorded ones.
+    This shifts the times in `matched.tasks`, in place, so that they start from 0.
+    """
     layout, tasks = recording.layout, matched.tasks
     origin_ns = first_call_ns(recording)
     for name in ("call_ns", "start_ns", "end_ns"):
@@ -215,8 +230,10 @@ def make_program(recording: Recording, matched: MatchedTasks, machine: Machine |
         ready_ns = np.where(is_eager, arrival_ns, last_arrival_ns)
         transfer_ns = _recorded_transfers_ns(matched, ready_ns, is_eager)
         matches = _recorded_matches(layout, matched, transfer_ns)
+        # A match takes as long as its slowest task, and the others end this much earlier.
         early_ns = matches["transfer_ns"][match] - transfer_ns
     else:
+        # On another machine, only a send or a rooted collective may end without the other ranks.
         is_eager &= np.isin(func, [SEND, *_ROOTED_FUNCS])
         is_eager |= (func == SEND) & (tasks["bytes"] <= transfers.EAGER_BYTES)
         matches = modelled_matches(machine, layout, matched)
@@ -237,4 +254,5 @@ def make_program(recording: Recording, matched: MatchedTasks, machine: Machine |
 
 
 def first_call_ns(recording: Recording) -> int:
+    """Return the recording's first time. A kernel's start may come before its recorded call."""
     return int(min(recording.ops["call_ns"].min(), recording.ops["start_ns"].min()))

@@ -1,4 +1,9 @@
-"""Matches a real job's operations across ranks, to simulate the job again or calibrate on it."""
+"""Matches a real job's operations across ranks, to simulate the job again or calibrate on it.
+
+A *task* is one rank's collective, send or receive. A *match* joins the tasks of a collective, or a
+send and its receive. A *stage* is the tasks of a kernel that run at once. A *member* is one rank of
+one communicator.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -30,7 +35,11 @@ class Recording:
     - peer: the peer of a send or a receive, or the root of a collective.
     - channels: a bit mask.
     - has_call: whether `call_ns` is when the host made the call. In a graph's replay it is not.
-    - op, bytes, seq, number, kernel, stream, call_ns, start_ns, end_ns: as in the `ops` table.
+    - op: the operation's number in the trace.
+    - number: its number among the operations of its member.
+    - kernel: the `number` of the first operation in its kernel.
+    - bytes, seq, call_ns, start_ns, end_ns: as in the trace's `ops` table.
+    - stream: a number that stands for its CUDA stream.
     """
 
     layout: Layout
@@ -65,7 +74,7 @@ class JobStructure:
     steps: range  # From the first step's number to the last one's.
     # These two have a value for each of the recording's operations.
     step: Array  # NONE for one that belongs to no step.
-    follows_overlap: Array  # The compute before it ran beside the kernel before it.
+    follows_overlap: Array  # The compute before it overlapped the previous NCCL kernel.
     families: tuple[RecordedFamily, ...]
     given_names: list[str | None]  # By communicator: the name that the job gave NCCL, if any.
     stage: Array  # By world rank. It is NONE outside a pipeline.
@@ -87,7 +96,7 @@ class MatchedTasks:
 
 
 def without_overlaps(ops: Columns) -> Columns:
-    """Cut each operation off where its communicator's next kernel starts, as they run in order."""
+    """Cut each operation off where its member's next kernel starts, since kernels run in order."""
     kernel, first_op = factorize(ops["kernel"], ops["member"])
     next_start_ns = np.roll(group_min(ops["start_ns"], kernel), -1)
     is_last_of_member = np.diff(ops["member"][first_op], append=-1) != 0
@@ -130,9 +139,10 @@ def _measured_op(func: int, is_alltoall: bool) -> Op:
 
 
 def measurements(recording: Recording) -> list[Measurement]:
-    """Return the median duration of each operation, shape and size, as nccl-tests would give it.
+    """Return the median duration of each kind of operation, as nccl-tests would give it.
 
-    An operation's duration is its shortest on any rank, since that rank waited least.
+    Operations are of one kind if they agree in function, nodes, GPUs per node and size. An
+    operation's duration is its shortest on any rank, since that rank waited least.
     """
     return measurements_of(recording.layout, match_tasks(recording))
 
@@ -156,9 +166,9 @@ def measurements_of(layout: Layout, matched: MatchedTasks) -> list[Measurement]:
         return []
     duration_ns = duration_ns[usable]
     keys = [key[usable] for key in (func, is_alltoall, nodes, layout.gpus_per_node[comm], size)]
-    case, example = factorize(*keys)
-    median_ns = group_median(duration_ns, case, len(example))
-    rows = zip(*(key[example].tolist() for key in keys), median_ns.tolist(), strict=True)
+    case, first_row = factorize(*keys)
+    median_ns = group_median(duration_ns, case, len(first_row))
+    rows = zip(*(key[first_row].tolist() for key in keys), median_ns.tolist(), strict=True)
     return [
         Measurement(_measured_op(func, is_alltoall), nodes, gpus_per_node, size, time_ns)
         for func, is_alltoall, nodes, gpus_per_node, size, time_ns in rows

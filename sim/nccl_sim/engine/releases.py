@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from nccl_base.errors import Error
 from nccl_sim.config import shown
 
-# A release that is named without a patch number means this one.
+# By minor version: the patch number that is meant when a release is named without one.
 _LATEST_PATCH = {23: 4, 24: 3, 25: 1, 26: 6, 27: 7, 28: 9, 29: 7, 30: 7, 31: 2, 32: 7}
-# The first release of each version of the profiler ABI, from v1.
+# The minor and patch numbers of the first release with each version of the profiler ABI, from v1.
 _FIRST_WITH_ABI = ((23, 0), (24, 0), (26, 0), (27, 0), (28, 0), (29, 0), (31, 0), (32, 6))
 # NCCL's tags look like v2.30.7-1.
 _NAME = re.compile(r"v?2\.([0-9]{2})(?:\.([0-9]{1,2}))?(?:-[0-9]+)?")

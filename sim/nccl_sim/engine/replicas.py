@@ -6,6 +6,10 @@ the replicas *grows*, or shrinks, with their number.
 
 With D recorded replicas, replica j of the new job repeats recorded replica j mod D. It is said to
 belong to *copy* j div D of the recording.
+
+In a program, an *action* is one kernel on one rank, a *task* is one NCCL call in it, and a *match*
+joins the tasks of a collective, or a send and its receive. A *member* is one rank of one
+communicator.
 """
 
 import math
@@ -43,7 +47,7 @@ _COPIED_COLUMNS = ("member", "match", "func", "peer", "bytes", "flags", "start_n
 @dataclass(frozen=True, eq=False)
 class Replicas:
     ranks: Array  # World ranks, with a row for each replica.
-    grows: Array  # For each communicator.
+    grows: Array  # For each communicator: whether it grows with the number of replicas.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,7 @@ class ResizedJob:
 
 
 def _has_role(layout: Layout, structure: JobStructure, *roles: Role) -> Array:
+    """Mark the communicators that serve one of these kinds of parallelism."""
     has_role = np.zeros(len(layout.n_ranks), bool)
     for family in structure.families:
         has_role[family.comms] = family.role in roles
@@ -66,7 +71,11 @@ def _has_role(layout: Layout, structure: JobStructure, *roles: Role) -> Array:
 
 
 def _joined_ranks(layout: Layout, is_joining: Array, sends: Array) -> Array:
-    """Number the sets of ranks that these communicators, and these pairs of members, join."""
+    """Return a number for each world rank, which is the same for ranks that are connected.
+
+    Two ranks are connected by a communicator that `is_joining` marks, or by a send. `sends` has a
+    row of sending members and a row of receiving members.
+    """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -78,7 +87,12 @@ def _joined_ranks(layout: Layout, is_joining: Array, sends: Array) -> Array:
 
 
 def find_replicas(layout: Layout, structure: JobStructure, matched: MatchedTasks) -> Replicas:
-    """Find the smallest replicas that hold every send, and every model-parallel communicator."""
+    """Find the smallest replicas that hold every send, and every model-parallel communicator.
+
+    Ranks are in one replica if sends or model-parallel communicators connect them. Replicas are
+    then merged until every communicator lies within one replica, or spans all of them. Raises an
+    Error if no communicator reduces gradients between the replicas, or if their sizes differ.
+    """
     member, func, peer, size = map(matched.by_match, ("member", "func", "peer", "bytes"))
     sends = np.array(sender_and_receiver(layout, member, func, peer))[:, func >= SEND]
     is_whole_job = layout.n_ranks == len(layout.node)
@@ -87,7 +101,8 @@ def find_replicas(layout: Layout, structure: JobStructure, matched: MatchedTasks
     is_large_reduction = np.isin(func, _REDUCTIONS) & (size > _MAX_TINY_BYTES)
     reduces_gradients[layout.comm[member[is_large_reduction]]] = True
 
-    # The world may carry a pipeline's sends, or the experts', and still join the replicas.
+    # `is_joining` marks the communicators whose ranks must be in one replica. A communicator of the
+    # whole job may carry a pipeline's sends, or the experts', and still span several replicas.
     is_joining = _has_role(layout, structure, Role.PP) & ~is_whole_job
     is_joining |= _has_role(layout, structure, Role.EP) & ~(is_whole_job & reduces_gradients)
     is_joining |= _has_role(layout, structure, Role.TP)
@@ -102,6 +117,8 @@ def find_replicas(layout: Layout, structure: JobStructure, matched: MatchedTasks
         # A communicator of only some replicas can neither grow nor be copied, so it merges them.
         if not (is_partial := (n_spanned > 1) & ~spans_all).any():
             break
+        # Merging by the other communicators first may leave the data-parallel ones spanning all
+        # replicas.
         merge_first = is_partial & ~is_data_parallel
         is_joining |= merge_first if merge_first.any() else is_partial
 
@@ -141,13 +158,20 @@ def _n_new_replicas(recording: Recording, replicas: Replicas, nodes: int) -> int
     """Return how many replicas fill the nodes, or raise an error that names a number that fits."""
     layout, (n_recorded, replica_size) = recording.layout, replicas.ranks.shape
     gpus_per_node = _gpus_per_node(recording)
-    unit = replica_size // math.gcd(replica_size, gpus_per_node)
-    if nodes % unit:
-        nearest = [count for count in (nodes - nodes % unit, nodes - nodes % unit + unit) if count]
+    node_multiple = replica_size // math.gcd(replica_size, gpus_per_node)
+    if nodes % node_multiple:
+        nearest = [
+            count
+            for count in (
+                nodes - nodes % node_multiple,
+                nodes - nodes % node_multiple + node_multiple,
+            )
+            if count
+        ]
         raise Error(
             f"a replica has {replica_size} ranks, so whole ones do not fill "
             f"{counted(nodes, 'node')} of {counted(gpus_per_node, 'GPU')}. Use a multiple of "
-            f"{unit}, such as --nodes {' or '.join(map(str, nearest))}."
+            f"{node_multiple}, such as --nodes {' or '.join(map(str, nearest))}."
         )
     n_replicas: int = nodes * gpus_per_node // replica_size
     recorded = {
@@ -155,10 +179,19 @@ def _n_new_replicas(recording: Recording, replicas: Replicas, nodes: int) -> int
         "ranks over all communicators": (len(layout.comm), limits.MAX_MEMBERS),
         "operations": (len(recording.ops["op"]), limits.MAX_CALLS_IN_STEP),
     }
+    # Check the limit that a growing job reaches first.
     what = min(recorded, key=lambda name: recorded[name][1] / recorded[name][0])
     amount, limit = recorded[what]
     if amount * n_replicas > limit * n_recorded:
-        max_nodes = limit * n_recorded // amount * replica_size // gpus_per_node // unit * unit
+        max_nodes = (
+            limit
+            * n_recorded
+            // amount
+            * replica_size
+            // gpus_per_node
+            // node_multiple
+            * node_multiple
+        )
         or_less = ", or take only the trace's end with --last" if what == "operations" else ""
         raise Error(
             f"on {nodes:,} nodes the job would have {amount * n_replicas // n_recorded:,} {what}, "
@@ -168,10 +201,11 @@ def _n_new_replicas(recording: Recording, replicas: Replicas, nodes: int) -> int
 
 
 def _new_grid(recorded: Array, n_replicas: int) -> Array:
-    """Number the new job's ranks, with a row for each replica.
+    """Return the new job's world ranks, with a row for each replica, as in `recorded`.
 
-    In the usual grid, some dimensions lie inside the data-parallel one and some outside it, and
-    that order is kept. Otherwise the replicas are laid end to end.
+    Ranks are usually numbered as a grid. Some kinds of parallelism, such as tp, vary faster than
+    the replica, and others, such as pp, more slowly. That order is kept. If the recorded ranks are
+    not such a grid, the replicas are laid end to end.
     """
     n_recorded, size = recorded.shape
 
@@ -179,28 +213,37 @@ def _new_grid(recorded: Array, n_replicas: int) -> Array:
         ranks = np.arange(n_rows * size).reshape(-1, n_rows, n_inner)
         return ranks.transpose(1, 0, 2).reshape(n_rows, size)
 
+    # In a grid, replica 1 starts right after the first run of consecutive ranks of replica 0.
     n_inner = int(recorded[1, 0]) if n_recorded > 1 else size
     is_grid = size % n_inner == 0 and np.array_equal(recorded, grid(n_recorded, n_inner))
     return grid(n_replicas, n_inner if is_grid else size)
 
 
 class _Copies:
-    """Lists the rows of a table in the new job: each whole copy, and then a part of one."""
+    """Maps the rows of a recorded table to those of the new job's table.
+
+    The new table has all the recorded rows once for each whole copy of the recording. If some
+    replicas are left over, it ends with a partial copy, which has only the rows of those replicas.
+    """
 
     def __init__(self, replica_of_row: Array, n_recorded: int, n_replicas: int) -> None:
         self._n_rows = len(replica_of_row)
         self._n_whole, n_left = divmod(n_replicas, n_recorded)
-        is_in_part = replica_of_row < n_left
-        self._place_in_part = np.where(is_in_part, is_in_part.cumsum() - 1, NONE)
+        is_in_partial_copy = replica_of_row < n_left
+        self._row_in_partial_copy = np.where(
+            is_in_partial_copy, is_in_partial_copy.cumsum() - 1, NONE
+        )
         whole = np.tile(np.arange(self._n_rows), self._n_whole)
         # These give each new row's recorded row, and its copy.
-        self.source = np.append(whole, np.flatnonzero(is_in_part))
+        self.source = np.append(whole, np.flatnonzero(is_in_partial_copy))
         self.copy = np.arange(len(self.source)) // self._n_rows
 
     def new_row(self, row: Array, copy: Array) -> Array:
         """Return where recorded rows are in these copies, or NONE for those that are not there."""
-        place = np.where(copy < self._n_whole, row, self._place_in_part[row])
-        return np.where((row == NONE) | (place == NONE), NONE, copy * self._n_rows + place)
+        row_in_copy = np.where(copy < self._n_whole, row, self._row_in_partial_copy[row])
+        return np.where(
+            (row == NONE) | (row_in_copy == NONE), NONE, copy * self._n_rows + row_in_copy
+        )
 
 
 class _NewRanks:
@@ -209,7 +252,7 @@ class _NewRanks:
     def __init__(self, replicas: Replicas, n_replicas: int) -> None:
         self._n_recorded, size = replicas.ranks.shape
         self._grid = _new_grid(replicas.ranks, n_replicas)
-        self._replica, self._place = np.divmod(np.argsort(replicas.ranks.ravel()), size)
+        self._replica, self._rank_in_replica = np.divmod(np.argsort(replicas.ranks.ravel()), size)
         repeated = replicas.ranks[np.arange(n_replicas) % self._n_recorded]
         self.recorded_rank = repeated.ravel()[np.argsort(self._grid.ravel())]  # By new rank.
 
@@ -222,7 +265,9 @@ class _NewRanks:
         return replica
 
     def new_rank(self, recorded_rank: Array, copy: Array) -> Array:
-        rank: Array = self._grid[self.new_replica(recorded_rank, copy), self._place[recorded_rank]]
+        rank: Array = self._grid[
+            self.new_replica(recorded_rank, copy), self._rank_in_replica[recorded_rank]
+        ]
         return rank
 
 
@@ -256,7 +301,7 @@ class _NewComms:
         self.recorded_comm = layout.comm[member[example[sizes > 1]]]
 
     def new_member(self, member: Array, copy: Array, is_alltoall: Array) -> Array:
-        """Return what recorded members are in these copies, or NONE for those that are gone."""
+        """Return the new member for each recorded member in its `copy`, or NONE if it is gone."""
         row = self._copies.new_row(np.where(is_alltoall, self._twin[member], member), copy)
         return np.where(row == NONE, NONE, self._new_member[row])
 

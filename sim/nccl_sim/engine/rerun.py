@@ -1,4 +1,9 @@
-"""Makes a scenario that runs a recording again, with other nodes, faults or hardware."""
+"""Makes a scenario that runs a recording again, with other nodes, faults or hardware.
+
+A *recording* is the operations of a real job, and a *scenario* is a job that is ready to simulate.
+A *task* is one rank's collective, send or receive. A *match* joins the tasks of a collective, or a
+send and its receive, and holds the time of their transfer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -104,7 +109,10 @@ def _rescaled_matches(
 
 
 def _with_ends_in_proportion(before: Program, after: Program) -> Program:
-    """Let a task that ended before its match keep its share of the transfer's new time."""
+    """Scale each task's `early_ns` as much as its transfer's time has changed.
+
+    `early_ns` says how long before the end of its match a task ends.
+    """
     match = before.tasks["match"]
     before_ns, after_ns = (each.matches["transfer_ns"][match] for each in (before, after))
     ratio = np.where(after_ns == NEVER, 1, after_ns / np.maximum(before_ns, 1))
@@ -139,6 +147,7 @@ def rerun(recording: Recording, changes: Changes, structure: JobStructure | None
             _scenario(layout, links_of(machine, layout.node), program, recording.unprofiled)
         )
 
+    # Resizing and faults need a cost model even when the user named no machine.
     model = machine or load_machine(str(PRESETS / "h100.toml"))
     n_recorded_replicas = None
     if changes.nodes is not None and changes.nodes != layout.node.max() + 1:

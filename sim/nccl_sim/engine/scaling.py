@@ -30,8 +30,9 @@ def scale_work(setup: JobSetup, program: Program, fault: PlannedFault) -> Progra
         if len(task) == 0:
             raise fault.place.error("it changes nothing: no operation runs on its comm.")
         match = np.unique(program.tasks["match"][task])
-        # It is as if every link were slower, so a transfer takes the same share of each for longer.
-        # Recorded transfers use no links, and have only the first of these columns.
+        # It is as if every link were slower. The bytes grow with the time, so that a transfer takes
+        # the same share of each link for longer. Recorded transfers use no links, and have only
+        # `transfer_ns`.
         for column in program.matches.keys() & {
             "transfer_ns",
             "data_ns",

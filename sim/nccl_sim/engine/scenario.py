@@ -1,4 +1,8 @@
-"""A scenario holds all that a simulation needs. It is made from a workload or from a trace."""
+"""A scenario holds all that a simulation needs. It is made from a workload or from a trace.
+
+A *plan* is a workload that has been checked. A *program* is the tables that say what every rank
+does in one step, and an *action* is one kernel on one rank.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -26,18 +30,18 @@ _MakeProgram = Callable[[tuple[PlannedFault, ...], bool], Program]
 
 @dataclass(frozen=True)
 class Pace:
-    """The fixed costs that every action has. csrc/sim/program.h describes each field.
+    """The fixed costs of every action, and the settings of the noise.
 
-    The default times were measured on the `healthy` tape.
+    The default times were measured on `healthy`, a recording of real NCCL's calls to a plugin.
     """
 
-    call_ns: int = 12_000
-    launch_ns: int = 18_000
-    gap_ns: int = 2_000
-    jitter: float = 1
+    call_ns: int = 12_000  # The host's time in one NCCL call.
+    launch_ns: int = 18_000  # From the end of the call to the kernel's start, on an idle GPU.
+    gap_ns: int = 2_000  # Between kernels that run back to back.
+    jitter: float = 1  # Scales the noise. At 1, it is that of a healthy job.
     seed: int = 0
-    run_ahead: int = 0
-    is_quiet: bool = False
+    run_ahead: int = 0  # The steps by which a host may be ahead of its GPU.
+    is_quiet: bool = False  # The noise is that of a benchmark's loop, and not of a training job.
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +164,7 @@ def uncalibrated(machine: Machine, cases: Iterable[Case]) -> dict[str, list[str]
 
 
 def _cases(setup: JobSetup, items: Iterable[Item]) -> Iterator[Case]:
+    """Yield each call's operation, nodes, GPUs per node and bytes, by its first communicator."""
     layout = setup.layout
     for call in (call for item in walk_items(items) for call in item.calls if call.comm.size > 1):
         comm = layout.comm[setup.first_member[call.comm]]

@@ -78,7 +78,7 @@ class Simulated:
     notes: tuple[str, ...] = ()
     # These three are set when a trace is run again.
     recorded_duration_ns: int | None = None
-    change: float | None = None
+    change: float | None = None  # The new duration divided by the recorded one, minus 1.
     without_straggler: str | None = None
     # These two are set when a trace is run on another number of nodes, or with faults.
     nodes: int | None = None
@@ -89,7 +89,8 @@ class Simulated:
     hung_in_destroy: list[int] = field(default_factory=list)  # These are in `hung_ranks` too.
     # These three are None for a live run. The first two are also None for a job that hung.
     step_ns: int | None = None
-    communication_share: float | None = None  # When a GPU runs NCCL's kernels and no compute.
+    # The share of time in which a GPU runs NCCL's kernels and no compute.
+    communication_share: float | None = None
     bottleneck: Bottleneck | None = None
     not_modelled: tuple[str, ...] = ()  # The simplifications that this run depends on.
 

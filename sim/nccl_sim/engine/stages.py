@@ -14,7 +14,8 @@ from nccl_sim.engine.program import NONE, SEND, Columns, TaskFlag
 from nccl_sim.model.cost import P2P_BATCH, P2P_CHANNELS, Array
 from nccl_sim.model.layout import Layout
 
-# With enough peers to need a second stage, each peer has at most two channels.
+# A kernel runs P2P_BATCH rounds at once on each channel. When there are enough peers to need a
+# second stage, each round takes at most two channels.
 ROUNDS_PER_STAGE = P2P_BATCH * P2P_CHANNELS // 2
 
 

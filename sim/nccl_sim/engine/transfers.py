@@ -1,6 +1,8 @@
 """Asks the cost model how NCCL would run each collective and each send on a machine.
 
-The answers are rows for a program's `matches` table.
+The answers are rows for a program's `matches` table. A *match* is one collective, or a send with
+its receive. A *member* is one rank of one communicator. A kernel makes its sends in *rounds*, one
+for each distance to the peer, and a *stage* is the rounds that run at once.
 """
 
 from typing import Any
@@ -32,7 +34,7 @@ def _whole_ns(duration_ns: Array) -> Array:
 
 
 def _link_columns(data_ns: Array, nvlink_bytes: Array, nic_bytes: Array, limit: Array) -> Columns:
-    """Return the columns that say what a match asks of its links.
+    """Return the columns that say how much a match loads its links.
 
     The time is rounded up and the bytes down, so that a match that is alone never overloads a link.
     """
@@ -83,6 +85,7 @@ def collective_matches(
 
 
 def crosses_nodes(layout: Layout, sender: Array, receiver: Array) -> Array:
+    """Tell, for each pair of members, whether they are on different nodes."""
     crosses: Array = (
         layout.node[layout.world_rank[sender]] != layout.node[layout.world_rank[receiver]]
     )
