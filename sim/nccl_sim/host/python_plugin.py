@@ -1,4 +1,8 @@
-"""Lets a profiler plugin be written in Python."""
+"""Lets a profiler plugin be written in Python.
+
+A *tape* is a recording of the calls that NCCL made into a plugin, with one JSON object on each
+line. The simulator passes its calls to Python in the same form.
+"""
 
 import json
 import threading
@@ -14,7 +18,7 @@ NEWEST_ABI = _host.NEWEST_ABI
 
 # Only these have children that may start after they stop.
 _TYPES_WITH_LATE_CHILDREN = ("Group", "Coll", "P2p", "CollApi", "P2pApi")
-# The extension has room for one listener at a time.
+# The C++ extension has room for only one `listener_plugin` at a time.
 _listener_lock = threading.RLock()
 
 _ChannelKey = tuple[int, int]  # A context and a channel id.
@@ -41,13 +45,13 @@ class Plugin:
         return call
 
     def state(self, handle: Any, call: dict[str, Any]) -> None:
-        pass
+        """Handle a change in an event's state. `handle` is what `start` returned for it."""
 
     def stop(self, handle: Any, call: dict[str, Any]) -> None:
-        pass
+        """Handle the end of an event. `handle` is what `start` returned for it."""
 
     def finalize(self, context: Any, call: dict[str, Any]) -> None:
-        pass
+        """Handle the end of a communicator. `context` is what `init` returned for it."""
 
 
 class Dispatcher:
@@ -126,6 +130,9 @@ def event_mask(events: Collection[str]) -> int:
 def listener_plugin(
     receive: Callable[[str], object], abi: int, mask: int
 ) -> Iterator[_host.Plugin]:
-    """Make a native plugin that passes each call to `receive`, as a line of a tape."""
+    """Make a native plugin that passes each call to `receive`, as a line of a tape.
+
+    An `abi` of 0 means the newest. `mask` has a bit for each type of event to ask for.
+    """
     with _listener_lock:
         yield _host.listen(receive, abi or NEWEST_ABI, mask)
