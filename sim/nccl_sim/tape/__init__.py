@@ -1,1 +1,1 @@
-"""Reads tapes of NCCL's calls, and plays them into a plugin."""
+"""Reads tapes, which record every call that NCCL made into a plugin, and plays them again."""

@@ -1,4 +1,8 @@
-"""Plays one process of a tape into a plugin. `replay` runs it in a process of its own."""
+"""Plays one process of a tape into a plugin. `replay` runs it in a process of its own.
+
+A *tape* records every call that NCCL made into a plugin. It gives each context and each event's
+handle a number, in place of the pointer that the plugin returned.
+"""
 
 import ctypes
 import itertools
@@ -24,7 +28,8 @@ MAX_THREADS = 256
 # such as another process's, and is passed to the plugin as it is.
 MIN_RAW_POINTER = 2**32
 
-# Long enough for a thread that a plugin left running to find its code gone.
+# The pause after a plugin is unloaded. If the plugin left a thread running, this gives that thread
+# time to crash.
 _UNLOADED_SECONDS = 0.02
 # A tape does not keep what a NetPlugin event points to. This is a request with nothing in it.
 _NET_REQUEST = ctypes.create_string_buffer(b"\1", 64)
@@ -88,7 +93,10 @@ class _BadCallError(Exception):
 
 
 def load_guarded(library: Path, abi: int) -> _host.Plugin:
-    """Load a plugin, and put its allocations on the guarded heap if that is preloaded."""
+    """Load a plugin, and put its allocations on the guarded heap if that is preloaded.
+
+    The guarded heap makes a plugin crash at once when it misuses its memory.
+    """
     plugin = load_plugin(library, abi)
     guard_heap_of(library)
     return plugin
@@ -124,6 +132,7 @@ class Player:
 
     @property
     def plugin(self) -> _host.Plugin:
+        """Return the plugin, and load it again if it has been closed."""
         self._plugin = self._plugin or self._load()
         return self._plugin
 
@@ -174,9 +183,11 @@ class Player:
             self.n_null_contexts += 1
 
     def _context(self, number: int) -> int | None:
+        """Return the plugin's context for a tape's number, or None if its init failed."""
         return self._contexts.get(number, number if number >= MIN_RAW_POINTER else 0)
 
     def _handle(self, number: int) -> int:
+        """Return the plugin's handle for a tape's number. A raw pointer is passed on as it is."""
         return self._handles.get(number, number if number >= MIN_RAW_POINTER else 0)
 
     def _event(self, call: Call) -> _host.Event:
@@ -197,6 +208,7 @@ class Player:
         return event
 
     def _start(self, call: Call) -> None:
+        """Start an event, unless NCCL would not raise it because its parent has a null handle."""
         event = self._event(call)
         has_null_parent = self._handles.get(event.parent) == 0
         if has_null_parent and (
@@ -268,6 +280,7 @@ def _events_setting(mask: int) -> str:
 
 
 def _play_line(player: Player, tape: TapeFile, number: int, call: Call) -> None:
+    """Play one call, and turn a mistake in it into an Error that names its line."""
     try:
         player.play(call)
     except KeyError as missing:
@@ -297,12 +310,15 @@ def first_init(tape: TapeFile) -> Call:
 def play_file(
     path: Path, plugin: Path, run_id: str, nccl_version: int, unix_offset_ns: int
 ) -> PlayedFile:
-    """Play one file of a tape into a plugin, in this process."""
+    """Play one file of a tape into a plugin, in this process.
+
+    `run_id`, `nccl_version` and `unix_offset_ns` only label the trace that our own plugin writes.
+    """
     tape = TapeFile(path)
     init = first_init(tape)
     os.environ["NCCL_PROF_EVENTS"] = _events_setting(init.get("mask", -1))
     player = Player(partial(load_guarded, plugin, init["abi"]), init.get("pid", 0))
-    is_our_plugin = player.plugin.takes_clock
+    is_our_plugin = player.plugin.takes_clock  # Only ours accepts the tape's clock.
     if is_our_plugin:
         _host.set_clock(init["t"])
         player.plugin.add_process(

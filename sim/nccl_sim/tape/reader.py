@@ -13,7 +13,8 @@ from nccl_base.text_files import GZIP_MAGIC, JSON_SAMPLE_BYTES, open_text
 
 Call = dict[str, Any]
 
-# Real lines are under 500 characters, and real tapes shrink about tenfold.
+# Real lines are under 500 characters, and gzip shrinks a real tape about tenfold. A file far beyond
+# these is refused.
 MAX_LINE_CHARACTERS = 16_384
 MAX_EXPANSION = 200
 # A call is a flat object, and deep nesting would overflow the JSON parser's stack.

@@ -1,4 +1,7 @@
-"""Plays a tape into a plugin, each of its processes in a process of its own."""
+"""Plays a tape into a plugin, each of its processes in a process of its own.
+
+A *tape* records every call that NCCL made into a plugin, with one file for each process.
+"""
 
 import os
 import re
