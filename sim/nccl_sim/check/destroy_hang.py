@@ -1,7 +1,8 @@
 """Finds out whether the events that a plugin asks for would make ncclCommDestroy hang.
 
-The plugin does nothing wrong in its callbacks when this happens, so no tape can show it. The check
-simulates a job under the rules of an affected release of NCCL instead.
+The plugin does nothing wrong in its callbacks when this happens, so playing a *tape* of recorded
+calls into it cannot show the hang. The check simulates a job under the rules of an affected release
+of NCCL instead.
 """
 
 import tempfile
@@ -19,8 +20,8 @@ from nccl_sim.workload.plan import make_plan
 
 RELEASE = parse_release("2.30.7")
 
-# These calls hang real NCCL 2.30.7. There is no jitter, so that the poller never skips a start:
-# another check is about that.
+# These calls hang real NCCL 2.30.7. There is no jitter, so that NCCL's polling thread never skips
+# the start of a channel's event. The `skipped-start` check is about that.
 _WORKLOAD = Workload(
     nodes=1,
     gpus_per_node=2,

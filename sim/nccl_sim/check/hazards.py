@@ -2,6 +2,9 @@
 
 Each function simulates an ordinary tape and then edits it. It returns None if the plugin asks for
 none of the events that the hazard is about. HAZARDS, at the end, describes each one.
+
+A *tape* is a list of NCCL's calls to a plugin. Its *opening* makes the communicators, its *body*
+has the operations and may be repeated, and its *closing* comes last.
 """
 
 from collections.abc import Callable
@@ -30,6 +33,8 @@ _N_IDLE_COMMS = 32
 
 @dataclass(frozen=True)
 class Check:
+    """A check's name on the command line, and a short description of what it does to a plugin."""
+
     name: str
     what: str
 
@@ -48,11 +53,13 @@ def _foreign_pointer(maker: TapeMaker) -> int:
 
 
 def normal(maker: TapeMaker) -> Tape:
+    """Make a tape of ordinary work: single operations, and then a group."""
     group = Step(group=maker.operations(4, sync=None), sync=True)
     return maker.simulate([*maker.operations(24), group])
 
 
 def late_children(maker: TapeMaker) -> Tape | None:
+    """Move all the proxy's calls after the caller's, so that their parents stopped long before."""
     tape = maker.simulate(maker.operations(4, sync=False, repeat=150, bytes=1024, channels=1))
     tape.body.sort(key=lambda call: call["thread"])  # The proxy's calls now come last.
     return tape if tape.starts("KernelCh", "ProxyOp") else None
@@ -78,12 +85,14 @@ def early_children(maker: TapeMaker) -> Tape | None:
 
 
 def shifted_times(maker: TapeMaker) -> Tape | None:
+    """Inject the fault that makes a channel report the times of earlier operations."""
     shift = Fault(kind="data_quality", cause="suspect_times", rank=RANK, comm="dp")
     tape = maker.simulate(maker.operations(8), shift, steps=3)
     return tape if tape.starts("KernelCh") else None
 
 
 def overrun(maker: TapeMaker) -> Tape | None:
+    """Hold up the polling until timestamps are overwritten, and move some starts 1 ms later."""
     held = Fault(kind="data_quality", cause="overrun", rank=RANK)
     tape = maker.simulate(maker.operations(1, repeat=200, bytes=1024, channels=1), held, nodes=1)
     # NCCL reads the start and the end separately, so the start alone may be that of a later work.
@@ -94,6 +103,7 @@ def overrun(maker: TapeMaker) -> Tape | None:
 
 
 def equal_times(maker: TapeMaker) -> Tape | None:
+    """Give every GPU timestamp the same value."""
     tape = maker.simulate([Step(group=maker.operations(3, sync=None), repeat=8)])
     timed = [call for call in tape.body if "pTimer" in call]
     for call in timed:
@@ -102,6 +112,7 @@ def equal_times(maker: TapeMaker) -> Tape | None:
 
 
 def api_only(maker: TapeMaker) -> Tape | None:
+    """Drop each Broadcast's Coll event with its descendants, and keep its API event."""
     tape = maker.simulate([*maker.operations(12, op="Broadcast"), *maker.operations(4)])
     silent = [call for call in tape.starts("Coll") if call["func"] == "Broadcast"]
     tape.drop(tape.with_descendants(silent))
@@ -109,6 +120,7 @@ def api_only(maker: TapeMaker) -> Tape | None:
 
 
 def sparse_channels(maker: TapeMaker) -> Tape | None:
+    """Drop channel 1's KernelCh events, and give the channels scattered ids, up to the highest."""
     tape = maker.simulate(
         [*maker.operations(12, channels=4), Step(op="AllToAll", bytes=4096, repeat=4)]
     )
@@ -121,6 +133,7 @@ def sparse_channels(maker: TapeMaker) -> Tape | None:
 
 
 def unknown_type(maker: TapeMaker) -> Tape | None:
+    """Use uint8, a data type whose name NCCL gives to plugins as "Unknown"."""
     tape = maker.simulate(maker.operations(24, dtype="uint8"))
     return tape if tape.starts(*_TASK_TYPES, *_API_TYPES) else None
 
@@ -130,11 +143,11 @@ def reordered_group(maker: TapeMaker) -> Tape | None:
     tape = maker.simulate([Step(group=maker.operations(6, sync=None), repeat=4)])
     for group in tape.starts("GroupApi"):
         calls = [call for call in tape.starts(*_API_TYPES) if call["parent"] == group["handle"]]
-        for call, other in zip(calls, [dict(call) for call in reversed(calls)], strict=True):
+        for call, swapped in zip(calls, [dict(call) for call in reversed(calls)], strict=True):
             stop = tape.body[tape.body.index(call) + 1]
-            other["t"] = call["t"]
+            swapped["t"] = call["t"]
             call.clear()
-            call.update(other)
+            call.update(swapped)
             stop.update(handle=call["handle"], type=call["type"])
     return tape if tape.starts(*_TASK_TYPES) else None
 
@@ -190,6 +203,7 @@ def no_finalize(maker: TapeMaker) -> Tape:
 
 
 def abort(maker: TapeMaker) -> Tape:
+    """Finalize the communicators of a hung job, while their events are still open."""
     tape = no_finalize(maker)
     last_ns = tape.calls[-1]["t"]
     tape.closing += [
@@ -273,6 +287,7 @@ def copy_engine(maker: TapeMaker) -> Tape | None:
 
 
 def idle_comms(maker: TapeMaker) -> Tape:
+    """Add communicators that are made and destroyed, and raise no event."""
     tape = maker.simulate()
     init, finalize = tape.opening[0], tape.closing[0]
     for context in range(FIRST_FREE_CONTEXT, FIRST_FREE_CONTEXT + _N_IDLE_COMMS):
@@ -286,11 +301,13 @@ def idle_comms(maker: TapeMaker) -> Tape:
 
 
 def reload(maker: TapeMaker) -> Tape:
+    """Join two jobs. The player closes the plugin after the first, and opens it for the second."""
     first, second = maker.simulate(), maker.simulate()
     return Tape([*first.calls, *second.opening], body=[], closing=[*second.body, *second.closing])
 
 
 def rccl_channels(maker: TapeMaker) -> Tape | None:
+    """Imitate RCCL's high channel ids, its garbage in nChannels, and its slower timer."""
     tape = maker.simulate()
     for call in tape.body:
         if "channelId" in call:
@@ -303,6 +320,7 @@ def rccl_channels(maker: TapeMaker) -> Tape | None:
 
 
 def rccl_parents(maker: TapeMaker) -> Tape | None:
+    """Give every third operation an invalid pointer as its parent."""
     tape = maker.simulate()
     for call in tape.starts(*_TASK_TYPES)[::3]:
         call["parent"] = _foreign_pointer(maker)

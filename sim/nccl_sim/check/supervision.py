@@ -49,6 +49,7 @@ _POLL_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Failure:
+    # "hang" is a call to the plugin that does not return. "job_hang" is NCCL hanging because of it.
     problem: Literal["crash", "hang", "job_hang"]
     message: str
     line: int | None  # The line of the tape that was being played.
@@ -74,6 +75,7 @@ def _has_stopped(earlier: list[Call], handle: object) -> bool:
 
 
 def _is_finalized(earlier: list[Call], context: object) -> bool:
+    """Tell whether the latest communicator with this context has been finalized."""
     for call in reversed(earlier):
         if call["call"] in ("init", "finalize") and call["context"] == context:
             return bool(call["call"] == "finalize")

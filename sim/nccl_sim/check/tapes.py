@@ -1,4 +1,7 @@
-"""Simulates tapes of one rank, which hold only the events that a given plugin asks for."""
+"""Simulates tapes of one rank, which hold only the events that a given plugin asks for.
+
+A *tape* is a list of NCCL's calls to a profiler plugin, each as a dict.
+"""
 
 import json
 import random
@@ -36,9 +39,9 @@ class Tape:
     Unlike on a real tape, each state and each stop also carries its event's `type`.
     """
 
-    opening: list[Call]
-    body: list[Call]
-    closing: list[Call]
+    opening: list[Call]  # Usually the calls of init.
+    body: list[Call]  # The starts, states and stops of events.
+    closing: list[Call]  # Usually the calls of finalize.
 
     @property
     def calls(self) -> list[Call]:
@@ -134,5 +137,5 @@ class TapeMaker:
         )
         for call in tape.opening:
             if "commName" in call and not call["commName"]:
-                call["commName"] = "world"  # A null name is a hazard of its own.
+                call["commName"] = "world"  # A null name has a check of its own.
         return tape

@@ -32,9 +32,11 @@ _MAX_ROUNDS = 40
 _MAX_GROWTH_BYTES = 512 << 20
 _MAX_GROWTH_SECONDS = 10
 
+# Mode.COST repeats the body for this long, and at least this many times.
 _COST_SECONDS = 0.5
 _MIN_COST_REPEATS = 3
-# A pause between repeats lets the plugin's own threads keep up, so it gains nothing by dropping.
+# A pause between repeats lets the plugin's own threads keep up. Otherwise a plugin that drops
+# events when it falls behind would look cheap.
 _COST_PAUSE_SECONDS = 0.002
 
 # In Mode.THREADS, each rank has a thread, which stops at whichever of these comes first.
@@ -67,14 +69,15 @@ class Mode(Enum):
 class TrialResult:
     mask: int  # The events that the plugin asked for.
     n_failed_inits: int
-    n_null_contexts: int
-    n_null_groups: int
+    n_null_contexts: int  # Calls of init that succeeded, but gave a null context.
+    n_null_groups: int  # Group events that got a null handle.
     growth_bytes_per_op: float | None  # None if memory stopped growing, or was not watched.
     cost_ns_per_op: float | None
     n_ops: int
 
 
 def _private_bytes() -> int:
+    """Return this process's resident memory, without shared pages such as those of mapped files."""
     _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
     return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
 
@@ -119,7 +122,11 @@ class _Repeater:
 
 
 def _growth_bytes_per_op(repeater: _Repeater) -> float | None:
-    """Return the rate at which the process's memory grows, or None if it stops growing."""
+    """Return the rate at which the process's memory grows, or None if it stops growing.
+
+    A plugin may fill pools and buffers for a while, which is not a leak. So growth counts only if
+    it has not stopped by the time that one of the limits is reached.
+    """
     repeater.run(_ROUND_OPS, _ROUND_SECONDS)  # Warm up.
     first_bytes = last_bytes = _private_bytes()
     deadline = time.monotonic() + _MAX_GROWTH_SECONDS

@@ -1,4 +1,9 @@
-"""Chooses the checks for a plugin, runs them, and keeps the tapes of those that fail."""
+"""Chooses the checks for a plugin, runs them, and keeps the tapes of those that fail.
+
+A *tape* is a list of NCCL's calls to a plugin, and a *trial* plays one in a child process. A
+*hazard* is a check whose tape has something surprising that real NCCL does. An *ABI* is one version
+of NCCL's profiler interface, and a plugin may export several.
+"""
 
 import gzip
 import json
@@ -27,6 +32,7 @@ from nccl_sim.workload.definition import Step
 # Up to this version, NCCL raises no children of a Group whose handle is null.
 _LAST_ABI_WITH_GROUP_PARENTS = 4
 _MIN_TIMEOUT_S = 0.1
+# The threads that `_many_threads` adds are numbered from here, above those of an ordinary tape.
 _FIRST_EXTRA_THREAD = 10
 _FAILS_ANYWAY = "It fails without this."
 
@@ -103,6 +109,7 @@ _OPTIONAL_CHECKS = (NORMAL, *HAZARDS, _DESTROY_HANG, _THREADS, _COST)
 
 
 def _judge(hazard: Hazard, abi: int, trial: TrialResult | Failure) -> Verdict:
+    """Turn the outcome of a trial into a verdict. Only the first problem is reported."""
     verdict = partial(Verdict, hazard.name, hazard.what, abi)
     if isinstance(trial, Failure):
         return verdict("failed", trial.problem, trial.message, line=trial.line, output=trial.output)
@@ -154,7 +161,7 @@ class _Checker:
             results += pool.map(self._run_hazard, [each for each in HAZARDS if each in checks])
         if _DESTROY_HANG in checks:
             results.append(self._run_destroy_hang())
-        # These need the cores to themselves.
+        # The checks of threads and of cost need the cores to themselves, so they run one at a time.
         return results + [self._run_hazard(hazard) for hazard in _SPECIAL_MODES if hazard in checks]
 
     def _newest_abi(self, limit: int) -> int | None:
@@ -164,6 +171,7 @@ class _Checker:
         return abi in self.masks and self._normal_problems[abi] not in ("crash", "hang")
 
     def _run_hazard(self, hazard: Hazard) -> _Result:
+        """Play a hazard at the newest ABI that has it, unless ordinary work crashes or hangs."""
         abi = self._newest_abi(hazard.newest_abi)
         if abi is None:
             why = f"Only NCCL with ABI v{hazard.newest_abi} or older does this."
