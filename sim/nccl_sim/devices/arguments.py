@@ -21,10 +21,12 @@ class Kernel:
 
     name: str
     _: KW_ONLY
+    # A Python function, and the source text for CUDA and for OpenCL. `name` is the kernel's in
+    # those.
     cpu: Callable[..., object] | None = None
     cuda: str | None = None
     opencl: str | None = None
-    opencl_options: str = ""
+    opencl_options: str = ""  # For OpenCL's compiler.
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,7 @@ class CpuDevice(Device):
         return np.empty(shape, dtype), None
 
     def _can_access(self, shared: Shared) -> bool:
+        """Accept any device's shared memory, if the host may use it while kernels run."""
         return isinstance(shared.device, Device) and "atomics" in shared.device.features
 
     def _limits(self, submission: Submission) -> LaunchLimits:

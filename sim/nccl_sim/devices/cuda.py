@@ -151,12 +151,14 @@ class CudaDevice(Device):
             opened.array[0] = ticket
 
     def _timed(self, kind: EventKind, enqueue: Callable[[], object], profile: bool) -> _Timed:
+        """Call `enqueue`, and with `profile`, record a CUDA event before it and one after it."""
         start = self._stream.record(self._cupy.cuda.Event()) if profile else None
         enqueue()
         end = self._stream.record(self._cupy.cuda.Event()) if profile else None
         return kind, start, end
 
     def _event_ns(self, event: Any) -> int:
+        """Return a CUDA event's time, counted from the first event that this device timed."""
         self._epoch = self._epoch or event
         since_ns: int = round(self._cupy.cuda.get_elapsed_time(self._epoch, event) * 1e6)
         event_ns = self._epoch_ns + since_ns

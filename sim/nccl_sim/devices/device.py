@@ -102,7 +102,7 @@ class Device(ABC):
         """Wait until every task that has been submitted has ended."""
         self._queue.submit(lambda: None).result()
 
-    def _choose_groups(self, submission: Submission, limits: LaunchLimits) -> Extent:
+    def _checked_local_size(self, submission: Submission, limits: LaunchLimits) -> Extent:
         """Return the task's own local size if it gives one, and otherwise choose one."""
         local = submission.local_size or self._local_size(submission.work.size, limits)
         if not limits.allows_group(local):
@@ -114,12 +114,13 @@ class Device(ABC):
         return local
 
     def _run(self, submission: Submission) -> Part:
+        """On the queue's thread, wait for the dependencies, run the kernel and read back."""
         for wait in submission.after:
             wait()
         work = submission.work
         try:
             limits = self._limits(submission)
-            local = self._choose_groups(submission, limits)
+            local = self._checked_local_size(submission, limits)
             launches = list(split_into_launches(work, local, limits.max_grid_shape))
             events = self._execute(submission, launches) if launches else []
         except Error:
@@ -142,6 +143,7 @@ class Device(ABC):
         return copy
 
     def _local_size(self, size: Extent, limits: LaunchLimits) -> Extent:
+        """Choose the shape of a group, for a task that gives none."""
         return choose_local_size(
             size, min(limits.max_group_items, _DEFAULT_GROUP_ITEMS), limits.max_group_shape
         )

@@ -169,6 +169,7 @@ class OpenClDevice(Device):
         return argument
 
     def _enqueue_read(self, copy: Any, memory: Memory, view: Array) -> Any:
+        """Queue a read from the device's `copy` of `memory` into `view`, a part of its array."""
         offset = offset_within(view, memory.array) or 0
         where: dict[str, Any] = {"src_offset": offset}
         if isinstance(memory, Image):

@@ -50,6 +50,8 @@ def _sum_ns(times_ns: list[int | None]) -> int | None:
 
 @dataclass(frozen=True)
 class Finished:
+    """The result of a task. Times are summed over the devices, and None without profiling."""
+
     parts: tuple[Part, ...]  # One for each device, in the order given.
 
     @property

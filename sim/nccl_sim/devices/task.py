@@ -46,6 +46,7 @@ def _checked_extent(name: str, value: int | Sequence[int], minimum: int) -> Exte
 
 
 def _wait_function(event: Any) -> Callable[[], object]:
+    """Return the method that blocks until an event, a future or a running task has ended."""
     for name in _WAIT_METHODS:
         if callable(wait := getattr(event, name, None)):
             return wait  # type: ignore[no-any-return]
@@ -73,6 +74,7 @@ def _checked_weights(weights: Sequence[float] | None, n_devices: int) -> Sequenc
 
 
 def _scratch_copy(argument: Any) -> Any:
+    """Copy an argument's memory, so that a trial run cannot change the original."""
     if isinstance(argument, Memory):
         return (Image if isinstance(argument, Image) else Buffer)(argument.array.copy())
     return argument
@@ -152,6 +154,7 @@ class Task:
         return reads
 
     def _check_split(self, work: Work, arguments: list[Argument], reads: list[_Read]) -> None:
+        """Check that the task can be split, so that each device reads back its own rows."""
         if any(isinstance(argument, Pipe) for argument in arguments):
             raise Error("a pipe lives on one device, so a task that has one cannot be split.")
         end = work.offset[-1] + work.size[-1]
