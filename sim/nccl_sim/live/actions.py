@@ -1,4 +1,10 @@
-"""Extracts one rank's actions from a step's program, and splits their calls into channels."""
+"""Extracts one rank's actions from a step's program, and splits their calls into channels.
+
+A *program* is the tables that say what every rank does in a step. An *action* is one kernel on one
+rank, and a *task* is one NCCL call in it. A *match* joins the tasks of a collective, or a send and
+its receive. A *move* is one copy or sum on the device. Messages are received into a buffer called
+the *inbox*, and sent from the *outbox*.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,12 +50,12 @@ class Call:
     dtype: int
     count: int
     match: int  # The same on every rank that takes part.
-    graph: int
+    graph: int  # The same for a captured call and its replays. NONE outside a CUDA graph.
     flags: int
     algo: int
     proto: int
     channels: int  # A bit mask.
-    is_mismatched: bool
+    is_mismatched: bool  # A fault made the ranks disagree about this call, so it never ends.
     slow_channels: tuple[Slowdown, ...]
     slow_links: tuple[Slowdown, ...]  # Only the links on which this rank sends.
 
@@ -93,6 +99,7 @@ class Stage:
 
     @cached_property
     def works(self) -> list[ChannelWork]:
+        """List the work of each call on each channel, each with its own range of the boxes."""
         works = []
         box_offset = 0
         for index, call in enumerate(self.calls):
@@ -117,11 +124,11 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Action:
-    """One kernel of this rank. csrc/sim/program.h describes the fields that it shares."""
+    """One kernel of this rank: NCCL's, or the application's own work if it has no stages."""
 
-    host_ns: int
-    gpu_ns: int
-    member: int
+    host_ns: int  # The host's time before the call.
+    gpu_ns: int  # The GPU's time before NCCL's kernel, or the length of the application's kernel.
+    member: int  # This rank in the kernel's communicator, as an index into the layout.
     stream: int
     flags: int
     syncs: bool  # The host first waits for all of the rank's streams.
@@ -145,6 +152,7 @@ def _row_as_dict(columns: Columns, index: int) -> dict[str, int]:
 
 
 def _unsigned(bits: int) -> int:
+    """Turn a mask of channels from a signed 64-bit column into a non-negative int."""
     return bits % (1 << MAX_CHANNELS)
 
 
@@ -193,6 +201,7 @@ def _group_into_stages(calls: list[Call]) -> tuple[Stage, ...]:
 
 
 def actions_of(program: Program, layout: Layout, world_rank: int) -> list[Action]:
+    """Return one rank's actions, in the order in which its host issues them."""
     own = np.flatnonzero(program.actions["rank"] == world_rank).tolist()
     position_of = {index: position for position, index in enumerate(own)}
     actions = []

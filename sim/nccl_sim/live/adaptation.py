@@ -1,4 +1,8 @@
-"""Adapts a workload to the ranks that a live job has, and to what a live job can do."""
+"""Adapts a workload to the ranks that a live job has, and to what a live job can do.
+
+A *live* job moves real data in real time. Its ranks are the processes of an MPI launcher, or else
+threads. A *shape* is a number of nodes with a number of GPUs on each.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,10 +19,11 @@ from nccl_sim.workload.layers import WorkloadLike
 from nccl_sim.workload.plan import FaultLike, Plan, make_plan, stated_shape
 from nccl_sim.workload.steps import Call, Item, walk_items
 
-# With no launcher, a job gets this many threads, or the second number if its communicators need it.
+# With no launcher, a job gets _DEFAULT_THREADS ranks, or _MAX_DEFAULT_THREADS if the workload does
+# not accept fewer. A workload that states a size up to the latter keeps it.
 _DEFAULT_THREADS = 4
 _MAX_DEFAULT_THREADS = 8
-# MPI promises tags up to 32,767, and each communicator name takes 256 of them.
+# MPI guarantees tags only up to 32,767, and each communicator name takes 256 of them.
 _MAX_COMM_NAMES = 128
 _ONLY_RINGS_NOTE = (
     "Every collective ran as RING/SIMPLE, whatever algo and proto the workload gives."
@@ -62,7 +67,7 @@ class _Shape(NamedTuple):
 
 
 def _launched_shape(hosts: Sequence[str], stated: _Shape | None, overrides: Overrides) -> _Shape:
-    """Choose a shape with as many ranks as the launcher started."""
+    """Choose a shape with as many ranks as the launcher started. `stated` is the workload's own."""
     n_ranks = len(hosts)
     nodes, gpus = overrides.nodes, overrides.gpus_per_node
     if not overrides.has_shape:

@@ -20,7 +20,7 @@ class Status(IntFlag):
     """The status of one rank. The job's status is the bitwise OR over all ranks."""
 
     FINISHED = 0
-    STUCK = 1
+    STUCK = 1  # It has waited for other ranks for so long that it counts as hung.
     MOVING = 2
     FAILED = 4
 

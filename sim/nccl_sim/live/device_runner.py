@@ -1,4 +1,9 @@
-"""Holds a rank's memory on its device, and launches the ring step kernel there."""
+"""Holds a rank's memory on its device, and launches the ring step kernel there.
+
+That kernel runs a *script*: a list of instructions for each channel. An instruction copies or adds
+some data, or writes to a *counter ring*. Those are the ring buffers of work numbers and timestamps
+through which a device tells the host that work has started or ended.
+"""
 
 import random
 from collections.abc import Mapping
@@ -81,7 +86,7 @@ class DeviceRunner:
         self._group_size = _group_size(device)
         self._random = random.Random(world_rank)
         self._eight_bit_sums = Buffer(dtypes.eight_bit_sums())
-        self._no_rings = _prefaulted_buffer(1)
+        self._no_rings = _prefaulted_buffer(1)  # A placeholder for a kernel that writes no ring.
 
         # One buffer holds the inputs of all data types, each at its own offset.
         *offsets, n_input_bytes = accumulate(needs.input_bytes.values(), initial=0)
@@ -104,6 +109,7 @@ class DeviceRunner:
             self._task(_EMPTY_SCRIPT, workspace, self._no_rings).run(device, profile=True).wait()
 
     def _new_box(self, n_bytes: int) -> Memory:
+        """Allocate an inbox or an outbox, in memory that the device shares if that is possible."""
         if "atomics" in self.device.features:
             return self.device.shared(n_bytes, np.uint8)
         return _prefaulted_buffer(n_bytes)
@@ -122,12 +128,14 @@ class DeviceRunner:
         padded = [each + [Instruction()] * (length - len(each)) for each in channels]
         table = np.array(padded, np.int64)
         if not self.timer:
+            # The kernel then writes no ring, and `run` does it instead.
             table[..., Instruction._fields.index("work")] = 0
         return table
 
     def _task(
         self, script: Script, workspace: Workspace, rings: Memory, read_output_bytes: int = 0
     ) -> Task:
+        """Make the task that runs a script, and reads back `read_output_bytes` of the output."""
         table = self._script_table(script)
         n_channels, n_instructions, _ = table.shape
         read_back = [workspace.output.array[:read_output_bytes]] if read_output_bytes else []

@@ -1,6 +1,8 @@
 """Represents NCCL's data types in NumPy, which has no bfloat16 and no 8-bit floats.
 
 A live run sums only small non-negative integers, so no sum is rounded, whatever its order.
+
+A `dtype` here is an index into `_host.DTYPES`.
 """
 
 from functools import cache

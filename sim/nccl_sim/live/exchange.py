@@ -1,4 +1,9 @@
-"""Sends and receives the messages between an operation's moves, and raises the proxy's events."""
+"""Sends and receives the messages between an operation's moves, and raises the proxy's events.
+
+A *move* is one copy or sum on the device. A *hop* is the exchange of messages between two moves. A
+*work* is the moves of one call on one channel. The events are the ProxyOp and ProxyStep events that
+NCCL's proxy thread would raise, with one step for each hop.
+"""
 
 import time
 from collections import deque
@@ -18,8 +23,8 @@ class Mark(IntEnum):
     """The states of one network step, as in Transfer::Mark in csrc/host/proxy_events.h."""
 
     POSTED = 0
-    HAS_DATA = 1
-    HANDED_ON = 2
+    HAS_DATA = 1  # A send has its data from the GPU, or a receive has it from the network.
+    HANDED_ON = 2  # The data has been passed to the network, or to the GPU.
     DONE = 3
 
 
@@ -40,6 +45,8 @@ class SendLog:
 
 
 def _all_of(requests: list[IsDone]) -> IsDone:
+    """Return a function that polls these requests, and tells whether all of them are done."""
+
     def are_done() -> bool:
         # MPI may move only one message each time that it is polled, so poll them all.
         requests[:] = [is_done for is_done in requests if not is_done()]
@@ -73,6 +80,7 @@ class Exchange:
         is_p2p = call.rank_op.op.is_p2p
         self._data_tag = Tag.P2P_DATA if is_p2p else Tag.RING_DATA
         self._ready_tag = Tag.P2P_READY if is_p2p else Tag.RING_READY
+        # An eager send is small enough that it does not wait for its receiver to be ready.
         self._is_eager = is_p2p and call.rank_op.n_bytes <= EAGER_BYTES
         # The hops in which it has a message. They are the same on every channel.
         self.hops = [hop for hop in range(len(works[0].moves) - 1) if self._has_message(hop)]
@@ -90,6 +98,7 @@ class Exchange:
         return move.sends if self.is_send else move.receives
 
     def _start_transfer(self, handle: int, work: ChannelWork) -> _host.Transfer:
+        """Raise the ProxyOp event of one channel, and return the object that tracks its steps."""
         n_steps = len(self.hops)
         n_bytes = sum(self._move(work, hop).n_bytes for hop in self.hops)
         step_bytes = (n_bytes + n_steps - 1) // n_steps

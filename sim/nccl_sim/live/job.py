@@ -1,4 +1,7 @@
-"""Starts a live job. This process is one of an MPI launcher's ranks, or runs all as threads."""
+"""Starts a live job. This process is one of an MPI launcher's ranks, or runs all as threads.
+
+A *live* job moves real data on real devices, in real time.
+"""
 
 import os
 import socket
@@ -59,6 +62,7 @@ class _Run:
 
 
 def _load_plugin(request: _Request, run: _Run, stack: ExitStack) -> PluginSession:
+    """Load the plugin with this run's settings, which stay in force until `stack` closes."""
     if not isinstance(request.plugin, str | os.PathLike | None):
         raise Error(
             f"a live run takes a plugin's path, and not {config.shown(request.plugin)}: "
@@ -122,10 +126,11 @@ def _run_rank(
     return _summary(results, adapted, run, session.plugin.version, transport.library)
 
 
-def _run_under_launcher(request: _Request, own: _Run) -> Simulated:
+def _run_under_launcher(request: _Request, proposed: _Run) -> Simulated:
+    """Run this process's rank of an MPI job. All ranks adopt the run that rank 0 `proposed`."""
     with ExitStack() as stack:
         transport = MpiTransport()
-        run = transport.allgather(own)[0]
+        run = transport.allgather(proposed)[0]
         hosts = transport.allgather(socket.gethostname())
         try:
             adapted = on_every_rank(

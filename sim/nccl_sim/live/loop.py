@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 # core. So the loop polls, and pauses for a fraction of the time for which nothing has happened.
 MIN_PAUSE_NS = 10_000
 MAX_PAUSE_NS = 500_000
-_IDLE_TIME_PER_PAUSE = 8
+_IDLE_TIME_PER_PAUSE = 8  # A pause is the idle time divided by this.
 # If a poll takes this long, MPI was copying a large message, and more of it is about to come.
 _MIN_COPY_NS = 100_000
 
@@ -94,6 +94,7 @@ class Loop:
         yield from wait_until(lambda: not any(other in self._waits for other in others))
 
     def wait_for_task(self, running: Running) -> Coroutine[Finished]:
+        """Wait for a task on the device, and return its result. Its end wakes the loop at once."""
         running.future.add_done_callback(lambda _: self._wakeup.notify())
         yield Wait(running.done, is_bounded=True)
         return running.wait()

@@ -1,4 +1,8 @@
-"""A member is one rank of one communicator, with its events, its rings and its messages."""
+"""A member is one rank of one communicator, with its events, its rings and its messages.
+
+The *counter rings* are ring buffers in which the device writes the number and the time of each work
+on a channel, as it does in NCCL. The *progress engine* polls them, and tells the plugin.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +25,7 @@ class Tag(IntEnum):
 
     RING_DATA = 0
     P2P_DATA = MAX_CHANNELS
-    RING_READY = 2 * MAX_CHANNELS
+    RING_READY = 2 * MAX_CHANNELS  # A receiver tells its sender that it has posted its receives.
     P2P_READY = RING_READY + 1
     BARRIER = RING_READY + 2
 
@@ -34,11 +38,11 @@ class Member:
     name: str
     rank: int
     world_ranks: Sequence[int]
-    # The index of its CommFamily. Two ranks share at most one communicator of each family, so this
-    # keeps the tags of their communicators apart.
+    # The index of its family, which is all the communicators that share a name. Two ranks share at
+    # most one communicator of each family, so this keeps the tags of their communicators apart.
     family: int
     transport: Transport
-    context: int
+    context: int  # What the plugin's init returned.
     events: _host.LiveMember  # Raises NCCL's events in the plugin.
     rings: Memory  # The counter rings, which the device writes and the progress engine polls.
     # The work counter of each channel.

@@ -18,7 +18,7 @@ class MemoryNeeds:
 
     input_bytes: Counter[int]  # By data type.
     output_bytes: Counter[int]  # By stream.
-    # By stream. The buffers for received and for outgoing messages each have this size.
+    # By stream. The inbox, for received messages, and the outbox each have this size.
     box_bytes: Counter[int]
 
     @property
@@ -35,11 +35,14 @@ def memory_needs(actions: Iterable[Action]) -> MemoryNeeds:
             # needs buffers, even if no data moves.
             outputs.setdefault(action.stream, 1)
             boxes.setdefault(action.stream, 1)
+            # A call on which the ranks disagree hangs before it moves any data.
             if stage.calls[0].is_mismatched:
                 continue
             outputs[action.stream] = max(outputs[action.stream], stage.output_offsets[-1])
             boxes[action.stream] = max(boxes[action.stream], stage.box_bytes)
             for call in stage.calls:
+                # Each call starts to read the input at an offset of its own, so leave room for
+                # that.
                 n_bytes = aligned(call.rank_op.input_bytes) + max_shift_bytes(call.data_dtype)
                 inputs[call.data_dtype] = max(inputs[call.data_dtype], n_bytes)
     return MemoryNeeds(inputs, outputs, boxes)

@@ -13,6 +13,7 @@ from nccl_sim.model.cost import Array
 
 _T = TypeVar("_T")
 
+# This goes into the error that says that MPI is missing.
 _NEEDED_BY = "under a launcher, a live run"
 
 
@@ -65,6 +66,7 @@ class MpiTransport:
         return lambda: int(value_buffer[0]) if request.Test() else None
 
     def allgather(self, value: _T) -> list[_T]:
+        # Wait for the other ranks with pauses first, since the allgather itself would spin.
         _poll_until(self._comm.Ibarrier().Test)
         values: list[_T] = self._comm.allgather(value)
         return values

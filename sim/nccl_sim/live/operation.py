@@ -1,4 +1,12 @@
-"""Carries out one stage of a kernel: moves on the device, messages between them, and a check."""
+"""Carries out one stage of a kernel: moves on the device, messages between them, and a check.
+
+A *stage* is the calls of a kernel that run at once. A *work* is what one call does on one channel.
+It consists of *moves*, which are copies or sums on the device, with a *hop* of messages between one
+move and the next.
+
+The device writes each work's start and end to the channel's *counter rings*, which are ring
+buffers. The *poller* is the thread that reads them and tells the plugin.
+"""
 
 import time
 from collections import defaultdict
@@ -18,8 +26,8 @@ from nccl_sim.live.member import Member
 from nccl_sim.live.patterns import Patterns, shift_bytes
 from nccl_sim.live.ring_step import NO_OFFSET, Instruction, RingKind, ring_index
 
-# The device waits rather than get more than half a ring ahead of the poller. So a poller that has
-# lost its core is never overrun.
+# The device waits rather than get more than half a ring ahead of the poller. So even if the poller
+# is not scheduled for a while, no timestamp is overwritten before it is read.
 _MAX_UNPOLLED = _host.RINGS_SHAPE[1] // 2
 # A check compares this many blocks before it lets the rank's other streams run.
 _BLOCKS_PER_TURN = 8
@@ -53,6 +61,7 @@ class Operation:
     _kernel_events: list[Event] = field(default_factory=list)
 
     def run(self) -> Coroutine[None]:
+        """Number the works, move the data and check the result. A fault may make this hang."""
         member, state = self.member, self.state
         yield from wait_until(lambda: member.n_ended - member.events.n_stopped <= _MAX_UNPOLLED)
         for enqueued in self.enqueued:
@@ -76,6 +85,7 @@ class Operation:
 
     @property
     def _stalls(self) -> bool:
+        """Tell whether a fault makes this stage move its data, but never report its end."""
         return any(call.flags & TaskFlag.STALLS for call in self.stage.calls)
 
     def _start_and_hang(self) -> Coroutine[None]:
@@ -93,6 +103,7 @@ class Operation:
         inbox, outbox = self.workspace.inbox.array, self.workspace.outbox.array
 
         def mark_consumed(hop: int) -> None:
+            """Tell the plugin that the device has read what was received in this hop."""
             for exchange in exchanges:
                 if not exchange.is_send and hop in exchange.hops:
                     exchange.mark(hop, Mark.DONE)
@@ -144,7 +155,11 @@ class Operation:
     def _launch_move(
         self, works: Iterable[ChannelWork], move_index: int, completes: bool
     ) -> Coroutine[None]:
-        """Run one move of each work. The first also reports a start, and `completes` an end."""
+        """Run one move of each work, in one kernel.
+
+        Move 0 also writes each channel's start to its ring. With `completes`, the end is written
+        too.
+        """
         script: dict[int, list[Instruction]] = defaultdict(list)
         for work in works:
             if move_index == 0 and work.channel not in script:
@@ -160,6 +175,7 @@ class Operation:
         self._kernel_events.append(event)
 
     def _ring_writes(self, channel: int, kind: RingKind) -> list[Instruction]:
+        """Return the instructions that report the start or the end of a channel's works."""
         ring = ring_index(channel, kind)
         return [Instruction(ring=ring, work=counter) for counter in self._counters[channel]]
 

@@ -21,6 +21,7 @@ from nccl_sim.model.cost import Array
 # Both are prime, so that no usual size or count of calls is a multiple.
 _PERIOD_ELEMENTS = 8191
 _N_SHIFTS = 509
+# A call's shift moves on by this much from one step to the next.
 _SHIFTS_PER_STEP = 97
 # Data is compared in blocks that fit in the CPU's cache, yet make Python's overhead small.
 _BLOCK_BYTES = 256 << 10
@@ -37,6 +38,7 @@ class _OutputRange:
 
 
 def max_shift_bytes(dtype: int) -> int:
+    """Return the room that an input needs beyond its size, so that any shift fits."""
     return _N_SHIFTS * ALIGNMENT * _host.DTYPE_BYTES[dtype]
 
 

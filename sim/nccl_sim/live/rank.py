@@ -1,4 +1,9 @@
-"""Runs one rank of a live job: a host makes the calls in order, and streams carry them out."""
+"""Runs one rank of a live job: a host makes the calls in order, and streams carry them out.
+
+An *action* is one kernel, with the host's and the GPU's time before it. A *member* is this rank in
+one communicator. The *poller* is the thread that reports the kernels' starts and ends to the
+plugin.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -37,7 +42,8 @@ class Rank:
         self._poller = poller
         self._run_ahead = run_ahead  # The steps by which the host may lead the device.
         self._streams: dict[int, deque[_IssuedAction]] = {}
-        self._capture_handles: dict[int, int] = {}  # Each captured call's API event, by its slot.
+        # Each captured call's API event, by the call's `graph` number.
+        self._capture_handles: dict[int, int] = {}
         self._n_issued_steps = 0
         self.n_ops = 0
         self.is_finished = False
@@ -68,6 +74,7 @@ class Rank:
         return not any(self._streams.values())
 
     def _issue(self, issued: _IssuedAction) -> None:
+        """Make an action's NCCL calls, and put it on its stream unless a graph is capturing it."""
         action = issued.action
         if action.stages:
             self._call_nccl(issued, self._members[action.member])
@@ -131,6 +138,7 @@ class Rank:
             queue.popleft()
 
     def _run_kernel(self, issued: _IssuedAction, member: Member) -> Coroutine[None]:
+        """Run an NCCL kernel's stages in order. If its enqueueing was put off, do that first."""
         action = issued.action
         if not issued.is_enqueued:
             is_replay = bool(action.flags & ActionFlag.REPLAY)

@@ -76,7 +76,11 @@ def _split(span: _Span, n_parts: int) -> list[_Span]:
 def _reduce_scatter_moves(
     chunks: list[_Span], rank: int, output_offset: int, sends_result: bool
 ) -> list[Move]:
-    """Sum each chunk once round the ring, so that chunk n ends up at rank n."""
+    """Sum each chunk once round the ring, so that chunk n ends up at rank n.
+
+    The last move writes this rank's sum at `output_offset`. With `sends_result`, it also sends it
+    on.
+    """
     n_ranks = len(chunks)
     moves = []
     for hop in range(n_ranks):
@@ -105,6 +109,7 @@ def _allgather_moves(chunks: list[_Span], rank: int) -> list[Move]:
 
 
 def _channel_moves(rank_op: RankOp, span: _Span) -> list[Move]:
+    """Return the rank's moves on the channel that carries this span of the data."""
     op, rank, n_ranks = rank_op.op, rank_op.rank, rank_op.n_ranks
     offset, n_bytes = span
     # In an AllGather or a ReduceScatter, the channel has the same span of each rank's slice.

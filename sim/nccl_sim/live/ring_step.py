@@ -2,6 +2,10 @@
 
 The kernel interprets a script, which is a list of instructions for each channel. This file has the
 NumPy version, and ring_step.cl has the one for CUDA and OpenCL.
+
+An instruction copies or adds data among four buffers: the call's input and output, the *inbox* of
+received messages, and the *outbox* of messages to send. Or it writes to a *counter ring*, which is
+a ring buffer through which the device tells the host that work has started or ended.
 """
 
 from dataclasses import replace
@@ -54,6 +58,8 @@ class Instruction(NamedTuple):
 def _move(
     instruction: Instruction, inbox: Array, input: Array, output: Array, outbox: Array
 ) -> None:
+    """Copy one source, or add two, into each destination that the instruction names."""
+
     def views(*places: tuple[Array, int]) -> list[Array]:
         size = instruction.n_bytes
         return [array[offset : offset + size] for array, offset in places if offset != NO_OFFSET]
@@ -69,6 +75,7 @@ def _move(
 
 
 def _on_cpu(where: tuple[slice], script: Array, _n_instructions: int, *arrays: Array) -> None:
+    """Run the instructions of the channels that `where` selects. The rest is as in ring_step.cl."""
     inbox, input, output, outbox, _sums, rings, *_timer = arrays
     for row in script[where].reshape(-1, len(Instruction._fields)).tolist():
         instruction = Instruction(*row)

@@ -1,4 +1,7 @@
-"""Finds out whether a device's kernels can read a timer, and how its ticks become nanoseconds."""
+"""Finds out whether a device's kernels can read a timer, and how its ticks become nanoseconds.
+
+The *profiling clock* is the one on which OpenCL reports when a kernel started and ended.
+"""
 
 import time
 from dataclasses import dataclass

@@ -31,8 +31,9 @@ from nccl_sim.live.rank import Rank
 from nccl_sim.live.transport import Transport
 from nccl_sim.workload.plan import Plan
 
-# A hung job is stopped only once `diagnose` could tell that it hangs. That takes 2 s of heartbeats,
-# which come once a second, and three times as long as the longest operation.
+# A hung job is stopped only once `nccl-prof diagnose` could tell from its trace that it hangs. That
+# takes 2 s of the plugin's heartbeats, which come once a second, and three times as long as the
+# longest operation.
 _HANG_NS = 4 * 10**9
 _HANG_TIMES_LONGEST_OP = 3
 # The rank's own thread and its poller each need a core. The device gets the rest. The poller is the
@@ -111,6 +112,7 @@ class Worker:
         return map(lru_cache(maxsize=_MAX_CACHED_PROGRAMS)(own_actions), self._programs)
 
     def _memory_needs(self) -> MemoryNeeds:
+        """Return buffer sizes that suit both a step with no fault and one with every fault."""
         next(iter(self._programs))  # This validates the plan, and refuses a fault with no effect.
         return memory_needs(
             action
@@ -136,6 +138,7 @@ class Worker:
         return RankState(loop, runner, patterns)
 
     def _init_comms(self, runner: DeviceRunner) -> None:
+        """Call the plugin's init for each of this rank's communicators, and make its Member."""
         layout, plugin = self._layout, self._session.plugin
         random = np.random.default_rng(self._run_number)  # Every rank draws the same ids.
         comm_ids = random.integers(1, 2**63, len(layout.n_ranks)).tolist()
@@ -189,6 +192,7 @@ class Worker:
         return status, moving_ns
 
     def _truncate_trace(self) -> None:
+        """End the trace of a hung job here, so that it looks as if the job had been killed."""
         # With no MPI library, the ranks are threads that share one process's files, so only one of
         # them may do this.
         if self._transport.library is not None or self._transport.rank == 0:
