@@ -1,4 +1,9 @@
-"""Says what a changed run of a trace does not model. A run gets only the notes it needs."""
+"""Lists the assumptions behind a trace that is run again with changes.
+
+A run gets only the notes that apply to it. A *gap* is the time between two NCCL kernels of a rank,
+which is all that a trace shows of compute. A *replica* is the ranks that hold one copy of the
+model.
+"""
 
 import numpy as np
 
@@ -6,13 +11,15 @@ from nccl_prof.whatif.structure import StructuredJob
 from nccl_sim.engine.recording import Recording
 from nccl_sim.engine.rerun import Changes, Rerun
 
-# In real jobs that keep their GPUs busy, just making the calls takes up to 12% of a rank's work.
+# A note is added if host time is at least this share of a rank's work. In real jobs that keep their
+# GPUs busy, just making the calls takes up to 12%.
 _MIN_HOST_SHARE = 0.15
 
 
 def _fault_notes(
     recording: Recording, job: StructuredJob, changes: Changes, made: Rerun
 ) -> list[str]:
+    """List what limits the accuracy of faults on this trace."""
     notes = []
     if not job.has_steps:
         notes.append(
@@ -38,6 +45,7 @@ def _fault_notes(
 
 
 def _resizing_notes(recording: Recording, changes: Changes, n_replicas: int) -> list[str]:
+    """List what running on another number of nodes assumes. The trace had `n_replicas`."""
     node = recording.layout.node
     notes = [
         "Each replica repeats the gaps of a recorded one, so the batch changes with the job's "

@@ -1,4 +1,7 @@
-"""Fits a machine to nccl-tests logs and traces, and saves it."""
+"""Fits a machine to nccl-tests logs and traces, and saves it.
+
+A *machine* is the cost model's description of one cluster.
+"""
 
 import os
 from collections.abc import Sequence
@@ -38,6 +41,7 @@ class CalibrationResult:
 
 
 def _read_trace(path: Path, last: str | float | None) -> Log:
+    """Take measurements from a trace, in the form that a log of nccl-tests gives."""
     from nccl_prof.trace import open_trace
     from nccl_sim.engine.recording import measurements
 
@@ -52,7 +56,7 @@ def _is_profile(path: Path) -> bool:
 
 
 def _log_files(path: Path, output: Path) -> list[Path]:
-    """List the files that may be logs of nccl-tests. Their names say nothing about that."""
+    """List the files that may be logs of nccl-tests. A log may have any name."""
     if not path.is_dir():
         path.stat()  # A name with a typing mistake is an error, and not a log to leave out.
         return [path]
@@ -67,6 +71,7 @@ def _log_files(path: Path, output: Path) -> list[Path]:
 
 
 def _name_some(names: Sequence[object]) -> str:
+    """List the first few names for a message, and say how many more there are."""
     more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     return ", ".join(map(str, names[:_MAX_LISTED])) + more
 

@@ -12,12 +12,18 @@ from nccl_prof.reading import Reading
 
 
 def delays_of(reading: Reading, workers: list[int]) -> Columns:
-    """Return how much longer than its peers each of these workers took before each operation."""
+    """Return how much longer than its peers each of these workers took before each operation.
+
+    A *worker* is a rank of the job. Only the steps count in which its total excess is large enough
+    to be a fault. The result has a row for each kernel of those steps: its first operation, the
+    delay, and the host's part of that delay. Raises an Error if there is no such step.
+    """
     accounting = StepAccounting(reading.index, keeper=ExcerptKeeper(keeps_all=True))
     reading.read(accounting)
     account = accounting.result()
     if (compared := compare_with_peers(account)) is not None:
         compute = ComputeTimes(account, compared)
+        # A cell is one worker's part of one step.
         kernels, cell = account.excerpt.kernels, account.excerpt.cell
         is_late = compute.by_cell(compute.excess_ns)[cell] > compared.least_ns[kernels.worker]
         rows = np.flatnonzero(is_late & np.isin(kernels.worker, workers))

@@ -1,4 +1,4 @@
-"""Predicts how long a job's transfers should take on a machine."""
+"""Predicts how long a job's transfers should take on a machine, which is a model of a cluster."""
 
 import math
 import os

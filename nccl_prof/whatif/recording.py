@@ -39,7 +39,7 @@ class RecordingWithNotes:
     notes: list[str]
 
 
-def _places(names: Sequence[str | None], known: Sequence[str], otherwise: int) -> Array:
+def _indexes_in(names: Sequence[str | None], known: Sequence[str], otherwise: int) -> Array:
     """Return the index of each name in `known`, or `otherwise` for a name that is not there."""
     return np.array([known.index(name) if name in known else otherwise for name in names], np.int64)
 
@@ -50,6 +50,8 @@ def runnable_rows(
     """Return the operations that can be run again, as the columns that a `Recording` has.
 
     `op` has the number in the trace of each of `ops`. Each operation is put on channel 0 alone.
+
+    With `with_stand_ins`, an all-to-all that the log gives without its sends becomes an AllGather.
     """
     shape, n_ranks, rank = ops.shape, index.n_ranks[ops.member], index.rank[ops.member]
     is_stand_in = shapes.where(lambda each: with_stand_ins and each.func == "AlltoAll")
@@ -62,10 +64,12 @@ def runnable_rows(
     columns = {
         "op": op,
         "member": ops.member,
-        "func": _places(funcs, _host.FUNCS, 0)[shape],
-        "dtype": _places([each.dtype for each in shapes.all], _host.DTYPES, 0)[shape],
-        "algo": _places([each.algo for each in shapes.all], _host.ALGOS, _DEFAULT_ALGO)[shape],
-        "proto": _places([each.proto for each in shapes.all], _host.PROTOS, _DEFAULT_PROTO)[shape],
+        "func": _indexes_in(funcs, _host.FUNCS, 0)[shape],
+        "dtype": _indexes_in([each.dtype for each in shapes.all], _host.DTYPES, 0)[shape],
+        "algo": _indexes_in([each.algo for each in shapes.all], _host.ALGOS, _DEFAULT_ALGO)[shape],
+        "proto": _indexes_in([each.proto for each in shapes.all], _host.PROTOS, _DEFAULT_PROTO)[
+            shape
+        ],
         "stream": np.array([streams.index(each.stream) for each in shapes.all], np.int64)[shape],
         "peer": peer.astype(np.int64),
         "bytes": ops.bytes,
@@ -82,7 +86,7 @@ def runnable_rows(
         (ops.start_ns != UNKNOWN) & (ops.duration_ns >= 0) & (ops.bytes >= 0) & (ops.seq >= 0)
     )
     is_usable &= ops.enqueued & (ops.number >= 0) & (rank < n_ranks) & (peer < n_ranks)
-    return rows_of(columns, is_usable & (_places(funcs, _RUNNABLE, -1) >= 0)[shape])
+    return rows_of(columns, is_usable & (_indexes_in(funcs, _RUNNABLE, -1) >= 0)[shape])
 
 
 def _nodes(hosts: dict[int, str], n_ranks: int, largest: CommRow) -> Array:
@@ -99,7 +103,10 @@ def _nodes(hosts: dict[int, str], n_ranks: int, largest: CommRow) -> Array:
 
 
 def _layout(metadata: TraceMetadata) -> tuple[Layout, frozenset[int], Array]:
-    """Return the job's layout, the ranks that were not recorded, and each communicator's index."""
+    """Return the job's layout, and the ranks that were not recorded.
+
+    The third result maps the trace's number for each communicator to its index in the layout.
+    """
     hosts = {worker.world_rank: worker.host or "" for worker in metadata.workers}
     world_ranks: dict[int, dict[int, int]] = defaultdict(dict)
     for member in metadata.members:
@@ -114,13 +121,15 @@ def _layout(metadata: TraceMetadata) -> tuple[Layout, frozenset[int], Array]:
     for comm in comms:
         ranks = np.full(comm.n_ranks, -1)
         ranks[list(world_ranks[comm.comm])] = list(world_ranks[comm.comm].values())
+        # The trace does not say who the unrecorded members are. Fill them in with the missing world
+        # ranks, and then with any others that are not in this communicator.
         if n_unseen := int((ranks < 0).sum()):
             spare = np.setdiff1d(np.arange(n_ranks), [*ranks, *missing])
             ranks[ranks < 0] = [*missing, *spare][:n_unseen]
         members.append((comm.name, ranks))
-    places = np.zeros(len(metadata.comms), np.int64)
-    places[[comm.comm for comm in comms]] = np.arange(len(comms))
-    return lay_out(_nodes(hosts, n_ranks, comms[0]), members), frozenset(missing), places
+    layout_comm = np.zeros(len(metadata.comms), np.int64)
+    layout_comm[[comm.comm for comm in comms]] = np.arange(len(comms))
+    return lay_out(_nodes(hosts, n_ranks, comms[0]), members), frozenset(missing), layout_comm
 
 
 def recording_of(ops: Columns, metadata: TraceMetadata) -> Recording:
@@ -129,15 +138,19 @@ def recording_of(ops: Columns, metadata: TraceMetadata) -> Recording:
         raise Error(
             f"none of the operations in {metadata.path} has a time. See `nccl-prof report`."
         )
-    layout, unprofiled, places = _layout(metadata)
-    member = layout.first_member[places[metadata.index.comm]] + metadata.index.rank
+    layout, unprofiled, layout_comm = _layout(metadata)
+    member = layout.first_member[layout_comm[metadata.index.comm]] + metadata.index.rank
     gpu_names = frozenset(filter(None, (worker.gpu_name for worker in metadata.workers)))
     ops = without_overlaps(ops | {"member": member[ops["member"]]})
     return Recording(layout, unprofiled, ops, gpu_names)
 
 
 class Recorder:
-    """Collects all of a trace's timed operations, with their channels."""
+    """Collects all of a trace's timed operations, with their channels.
+
+    The trace is read in *windows*, which are batches of operations. `summarise` is called for each
+    window, `add` with each of its results, and `result` at the end.
+    """
 
     def __init__(self, with_stand_ins: bool) -> None:
         self._with_stand_ins = with_stand_ins
@@ -152,6 +165,7 @@ class Recorder:
         )
         channels = window.batch.channels_of(ops["op"] - window.first_op)
         channel = channels.channel.astype(np.int64) % limits.MAX_CHANNELS
+        # Each channel of an operation is counted once, so the sum of their bits is the mask.
         once = groups.first_rows(groups.factorize(channels.row, channel))
         masks = groups.group_sum(1 << channel[once], channels.row[once], len(rows))
         ops["channels"] = np.where(masks, masks, 1)[ops["op"] - window.first_op]
@@ -160,6 +174,7 @@ class Recorder:
         )
 
     def add(self, summary: tuple[Columns, dict[str | None, int]]) -> None:
+        """Keep a window's operations. Past the limit, only count them for `result` to refuse."""
         self._n_by_func.update(summary[1])
         if self._n_by_func.total() <= limits.MAX_CALLS_IN_STEP:
             self._parts.append(summary[0])

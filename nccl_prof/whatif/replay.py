@@ -1,4 +1,4 @@
-"""Plays a tape into a plugin."""
+"""Plays a tape into a plugin. A tape is a recording of every call that NCCL made into a plugin."""
 
 import os
 from dataclasses import dataclass

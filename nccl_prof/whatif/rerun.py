@@ -48,7 +48,10 @@ def _checked(asked: WhatIf) -> Changes:
 
 
 def _step_ns(recording: Recording, job: StructuredJob | None, change_ns: int) -> int | None:
-    """Return the mean recorded step, with its share of the change in the run's time."""
+    """Estimate the time of one step in the new run, or return None if there are too few steps.
+
+    It is the mean recorded step, plus an equal share of `change_ns`, the change in the whole run.
+    """
     if job is None or not job.has_steps:
         return None
     step, end_ns = job.structure.step, recording.ops["end_ns"]
@@ -81,6 +84,7 @@ def rerun_trace(
         structure = replace(structure, follows_overlap=np.zeros_like(structure.follows_overlap))
     made = rerun(recording, changes, structure)
     result = play(made.scenario, changes.machine.name if changes.machine else None)
+    # A hang in ncclCommDestroy comes after all operations, and so does not count here.
     has_hung = result.hung_ranks != result.hung_in_destroy
     if has_hung and not any(fault.kind is FaultKind.HANG for fault in made.faults):
         raise Error(

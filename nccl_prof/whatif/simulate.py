@@ -16,6 +16,7 @@ from nccl_sim.workload.plan import FaultLike
 from nccl_sim.workload.settings import merge_options, sort_settings
 
 _Path = str | os.PathLike[str]
+# These are the only keys of a workload that can be changed when a trace is run again.
 _KEYS_OF_A_TRACE = ("machine", "nodes", "seed")
 
 
@@ -52,6 +53,7 @@ def _refuse_for_live_run(
 
 
 def _machine_of_rerun(name: _Path | None, settings: Mapping[str, Any]) -> Machine | None:
+    """Load the machine for a trace's new run. With None, transfers keep their recorded times."""
     if name is not None:
         return with_settings(load_machine(os.fspath(name)), settings)
     if settings:

@@ -20,13 +20,13 @@ _OPTIONS_OF_ONE_RUN = ("output", "plugin", "abi", "events", "nccl", "live", "dev
 @displayable
 @dataclass(frozen=True)
 class SweepRow:
-    """This is the result of one run. Its other fields are those of `simulate`."""
+    """The result of one run. `settings` has its swept values, and the rest is from `simulate`."""
 
     settings: dict[str, Any]
     n_ranks: int
     duration_ns: int
     step_ns: int | None
-    change: float | None  # Of `step_ns` from the first row's, as a fraction.
+    change: float | None  # `step_ns` divided by the first row's, minus 1.
     hung: bool
     communication_share: float | None
     bottleneck: str | None
@@ -35,7 +35,7 @@ class SweepRow:
 @displayable
 @dataclass(frozen=True)
 class Swept:
-    """The result of `sweep`. Each list has the entries of all the runs, once."""
+    """The result of `sweep`. The last three fields merge those of all runs, without repeats."""
 
     machine: str | None
     rows: list[SweepRow]
@@ -58,6 +58,7 @@ def _row(settings: dict[str, Any], result: Simulated, first: Simulated) -> Sweep
 
 
 def _combinations(values: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """List the settings of each run: every combination of one value for each key."""
     lists = {}
     for key, each in values.items():
         is_one_value = isinstance(each, str) or not isinstance(each, Iterable)
