@@ -1,4 +1,9 @@
-"""Puts the flight recorder dumps of a job's ranks together, group by group."""
+"""Puts the flight recorder dumps of a job's ranks together, process group by process group.
+
+A *world rank* is a rank in the whole job, and a *group rank* is a rank within one group. A *batch*
+is a set of calls that PyTorch coalesced into one launch. A `Member` holds one rank's operations in
+one group.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -50,7 +55,7 @@ class Dump:
     name: PurePath
     rank: int
     entries: list[Entry]
-    is_whole: bool  # It has every call since the job began.
+    is_whole: bool  # The dump has every call since the job began.
     groups: dict[str, tuple[str | None, list[int]]]  # Each one's description and ranks.
     status: dict[int, GroupStatus]  # By local id.
     nccl_version: int | None
@@ -139,21 +144,25 @@ def _local_ids(dump: Dump, groups: dict[str, _Group]) -> dict[str, int | None]:
     names and ids both count up as groups are made, so they are paired in order if that agrees
     with the entries. Otherwise, a group with no entries gets the id that it has on other ranks.
     """
-    seen = {entry.group: entry.local_id for entry in dump.entries}
+    ids_in_entries = {entry.group: entry.local_id for entry in dump.entries}
     if len(dump.groups) == len(dump.status) and all(map(str.isdecimal, dump.groups)):
         in_order = dict(zip(sorted(dump.groups, key=int), sorted(dump.status), strict=True))
-        if all(in_order.get(name) == number for name, number in seen.items()):
+        if all(in_order.get(name) == number for name, number in ids_in_entries.items()):
             return dict(in_order)
-    of_peers = {
+    ids_on_other_ranks = {
         key: group.usual_local_id
         for key, group in groups.items()
         if group.entries and dump.rank in group.group_ranks
     }
-    return {key: number for key, number in of_peers.items() if number not in seen.values()} | seen
+    return {
+        key: number
+        for key, number in ids_on_other_ranks.items()
+        if number not in ids_in_entries.values()
+    } | ids_in_entries
 
 
 def _is_in_batch(entry: Entry, end: Entry) -> bool:
-    """Tell whether a call is part of the batch that the next such entry ends."""
+    """Tell whether the call `entry` is part of the batch that the later entry `end` closes."""
     if entry.is_p2p and end.is_p2p:
         return entry.p2p_seq == end.p2p_seq
     is_same_call = (entry.collective_seq, entry.p2p_seq) == (end.collective_seq, end.p2p_seq)
@@ -161,7 +170,11 @@ def _is_in_batch(entry: Entry, end: Entry) -> bool:
 
 
 def _has_finished_with_its_batch(entries: list[Entry], index: int, status: GroupStatus) -> bool:
-    """Judge a call whose batch has no end, as in a dump that lists only what is unfinished."""
+    """Tell whether a call belongs to a batch that has finished, when no entry ends that batch.
+
+    A dump may list only unfinished entries. The end of a finished batch is then missing, but its
+    calls are still listed as scheduled. So the group's status and the later calls must decide.
+    """
     entry, (enqueued, completed) = entries[index], status
     if entry.is_p2p:
         if not entry.p2p_seq or completed is None:
@@ -173,7 +186,8 @@ def _has_finished_with_its_batch(entries: list[Entry], index: int, status: Group
     )
     # The end is recorded before any later call is, so only its completion can have removed it.
     has_later_call = entries[-1].collective_seq > entry.collective_seq
-    # After a send or receive, the status has that one's number, which may be lower.
+    # After a send or receive, the status holds that call's p2p number, which may be lower than the
+    # collective's. So it also counts if everything that was enqueued has completed.
     is_past = completed is not None and (completed >= entry.collective_seq or completed == enqueued)
     return is_in_batch and (has_later_call or is_past)
 
@@ -217,10 +231,11 @@ def _member(key: str, group: _Group, dump: Dump, local_id: int | None) -> Member
     member.world_ranks = group.ranks
     status = dump.status.get(-1 if local_id is None else local_id, GroupStatus())
     entries = _resolve_batches(group.entries.get(dump.rank, []), status)
-    # After a send or receive, the status has that one's number.
+    # After a send or receive, the status holds that call's p2p number, and not a collective's.
     last_enqueued = 0 if group.has_p2p else status.last_enqueued or 0
     seqs = [last_enqueued, *(entry.collective_seq for entry in entries)]
     member.last_seq = None if group.has_full_history else max(seqs)
+    # With a full history, calls are numbered as NCCL does: from 0, for each function and peer.
     ordinals: Counter[object] = Counter()
     for entry in entries:
         peer = entry.peer if entry.peer is not None and entry.peer < member.n_ranks else None
@@ -241,7 +256,8 @@ def _member(key: str, group: _Group, dump: Dump, local_id: int | None) -> Member
 
 
 def _processes_of_job(name: str, dumps: list[Dump]) -> list[LoggedProcess]:
-    groups, found = _groups(dumps), []
+    """Make a process of each dump of one job, with a member for each group that has entries."""
+    groups, processes = _groups(dumps), []
     groups_of_rank = defaultdict(list)
     for number, group in enumerate(groups):
         for rank in group.group_ranks if group.entries else ():
@@ -250,15 +266,15 @@ def _processes_of_job(name: str, dumps: list[Dump]) -> list[LoggedProcess]:
     last_calls_ns = [entry.call_ns for entry in last_entries if entry.call_ns]
     times_ns = [max(last_calls_ns)] if last_calls_ns else []
     for dump in dumps:
-        ids = _local_ids(dump, {group.key: group for _, group in groups_of_rank[dump.rank]})
+        local_ids = _local_ids(dump, {group.key: group for _, group in groups_of_rank[dump.rank]})
         members = [
-            _member(f"{number} of {name}", group, dump, ids.get(group.key))
+            _member(f"{number} of {name}", group, dump, local_ids.get(group.key))
             for number, group in groups_of_rank[dump.rank]
         ]
         facts = {"run_id": name, "launcher_rank": dump.rank, "nccl_version": dump.nccl_version}
         # Every dump was taken after the last call in any.
-        found.append(LoggedProcess(SOURCE, facts, members, times_ns=times_ns))
-    return found
+        processes.append(LoggedProcess(SOURCE, facts, members, times_ns=times_ns))
+    return processes
 
 
 def finish(dumps: list[Dump]) -> list[LoggedProcess]:
@@ -271,13 +287,15 @@ def finish(dumps: list[Dump]) -> list[LoggedProcess]:
     jobs: dict[str, dict[int, Dump]] = defaultdict(dict)
     for dump in sorted(dumps, key=lambda dump: [entry.call_ns or 0 for entry in dump.entries[-1:]]):
         jobs["dumps" if is_one_job else str(dump.name.parent)][dump.rank] = dump
-    found = [
-        each for name, job in jobs.items() for each in _processes_of_job(name, list(job.values()))
+    processes = [
+        process
+        for name, job in jobs.items()
+        for process in _processes_of_job(name, list(job.values()))
     ]
-    if n_older := len(dumps) - len(found):
-        for each in found:
-            each.notes.append(
+    if n_older := len(dumps) - len(processes):
+        for process in processes:
+            process.notes.append(
                 f"Left out {counted(n_older, 'older dump')}. Of a rank's dumps in one folder, "
                 "only the latest is read."
             )
-    return found
+    return processes

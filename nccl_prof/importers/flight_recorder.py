@@ -22,7 +22,8 @@ from nccl_prof.reader.tables import State
 _STATES = {"completed": State.DONE, "started": State.RUNNING, "scheduled": State.QUEUED}
 # A send's name has "0->1", and a receive's "0<-1". The rank's own number comes first.
 _PEERS = re.compile(r"\d{1,7}(?:->|<-)(?P<peer>\d{1,7})")
-_KEYS = ("entries", "pg_config", "pg_status")
+_KEYS = ("entries", "pg_config", "pg_status")  # A dump has at least one of these at its top level.
+# These limit the work that one record can cause, since a dump cannot be trusted.
 _MAX_TENSORS = 4096
 _MAX_FRAMES = 256
 _BACKEND = re.compile(r"[\w-]{1,32}")
@@ -31,6 +32,7 @@ _CPU_BACKENDS = ("gloo", "mpi", "fake")
 
 
 def is_pickle(stream: Stream) -> bool:
+    """Tell whether the stream begins with the header of pickle protocol 2 to 5."""
     return bool(re.match(rb"\x80[\x02-\x05]", stream.head))
 
 
@@ -70,6 +72,7 @@ def _total_bytes(shapes: list[object], dtypes: list[object]) -> int | None:
 
 
 def _site_of(frames: object) -> str | None:
+    """Describe the line of the user's code that made a call, from a record's stack frames."""
     return call_site(
         Frame(
             values.text(frame.get("name")) or "?",
@@ -87,7 +90,11 @@ class _Sites:
         self._by_id: dict[int, str | None] = {}
 
     def of(self, frames: object) -> str | None:
-        """Take a list of frames that stays alive, or the text that `_contents` made of one."""
+        """Return the call site for a record's "frames".
+
+        From a pickle, that is a list, which must stay alive because the cache uses its id. From
+        JSON, it is the text that `_contents` has already made of the list.
+        """
         if not isinstance(frames, list):
             return values.text(frames)
         if id(frames) not in self._by_id:
@@ -109,21 +116,21 @@ def _parse_entry(
     if backend in _CPU_BACKENDS:
         dropped[f"of the {backend} backend"] += 1
         return None
-    dtypes, ends = values.sequence(raw.get("input_dtypes")), _PEERS.search(name)
+    dtypes, peer_match = values.sequence(raw.get("input_dtypes")), _PEERS.search(name)
     dtype = torch_names.dtype_of(next(iter(dtypes), None))[0]
-    kind = OpSignature(torch_names.func_of(name), dtype, site=sites.of(raw.get("frames")))
+    signature = OpSignature(torch_names.func_of(name), dtype, site=sites.of(raw.get("frames")))
     return Entry(
         group=group or str(values.integer(raw.get("pg_id"))),
         local_id=values.integer(raw.get("pg_id")),
-        kind=kind,
-        is_p2p=kind.is_p2p or raw.get("is_p2p") is True,
+        kind=signature,
+        is_p2p=signature.is_p2p or raw.get("is_p2p") is True,
         # A call such as allreduce_coalesced has tensors, and is tracked like any other.
         ends_batch=name == "coalesced"
         or (name.endswith("_coalesced") and not raw.get("input_sizes")),
         is_always_in_batch=name.endswith("_oop"),
         collective_seq=seq,
         p2p_seq=values.integer(raw.get("p2p_seq_id")),
-        peer=int(ends["peer"]) if ends else None,
+        peer=int(peer_match["peer"]) if peer_match else None,
         input_bytes=sizes.total_bytes(raw, "input"),
         output_bytes=sizes.total_bytes(raw, "output"),
         call_ns=values.integer(raw.get("time_created_ns")),
@@ -133,7 +140,7 @@ def _parse_entry(
 
 
 def _contents(stream: Stream) -> dict[str, Any]:
-    """Decode a dump in either format. Of the large stacks in JSON, only one line is kept."""
+    """Decode a dump from pickle or JSON. In JSON, each large stack is reduced to its call site."""
     if is_pickle(stream):
         return values.mapping(read_pickle(stream))
     document, contents = Document(stream), dict[str, Any]()

@@ -3,6 +3,9 @@
 Up to format v4.2, each record has a `header` that names its communicator, and `metadata` that names
 its process. From v4.1, each dump of a communicator begins with a `dump_stats` record. From v4.3,
 only that record has the header and the metadata, and it says how many records belong to it.
+
+A *dump* is the set of records that Inspector writes for one communicator at one time. A `Member`
+holds one rank's operations on one communicator.
 """
 
 import math
@@ -31,7 +34,7 @@ from nccl_prof.reader.tables import Timing
 
 SOURCE = "inspector"
 _NS_PER_US = 1000
-_MAX_CHANNELS = 256
+_MAX_CHANNELS = 256  # This limits the work that one damaged record can cause.
 _MAX_COUNT = 2**60  # A count must fit in 64 bits, whatever numbers a damaged log holds.
 _RECORD_KEYS = frozenset({"coll_perf", "p2p_perf", "dump_stats", "proxy_trace"})
 _Record = dict[str, Any]
@@ -91,8 +94,9 @@ def _add_operation(member: Member, prefix: str, perf: _Record, log: Log) -> None
 def _count_not_logged(member: Member, is_p2p: Array, overwritten: dict[str, int]) -> int:
     """Count the operations that Inspector did not write.
 
-    It reports those that were overwritten in its buffers. Gaps in the sequence numbers show most of
-    those again, and others too, so the larger count is taken.
+    Inspector reports how many records were overwritten in its buffers. Gaps in the sequence numbers
+    show most of those again, and other losses too, so the larger of the two counts is taken.
+    Collectives are numbered from 0 for each function. Sends and receives share one count, from 1.
     """
     seq = member.ops["seq"]
     is_counted = ~is_p2p & (seq >= 0)
@@ -115,13 +119,14 @@ def _number_sends(member: Member, is_p2p: Array) -> None:
     """
     ops = member.ops
     rows = np.flatnonzero(is_p2p)[np.argsort(ops["seq"][is_p2p], kind="stable")]
-    is_whole = np.logical_and.accumulate(ops["seq"][rows] == np.arange(1, len(rows) + 1))
-    ops["seq"][rows] = np.where(is_whole, groups.ordinals(member.series()[rows]), UNKNOWN)
+    is_before_gap = np.logical_and.accumulate(ops["seq"][rows] == np.arange(1, len(rows) + 1))
+    ops["seq"][rows] = np.where(is_before_gap, groups.ordinals(member.series()[rows]), UNKNOWN)
 
 
 @dataclass
 class _Process:
-    members: dict[tuple[str, int], Member] = field(default_factory=dict)  # By id and rank.
+    # By communicator id and rank.
+    members: dict[tuple[str, int], Member] = field(default_factory=dict)
     dump_times_ns: list[int] = field(default_factory=list)  # The first and the last.
 
 
@@ -134,9 +139,10 @@ class _Reader:
         self._overwritten: dict[Member, dict[str, int]] = defaultdict(dict)
         self._member_of_dump: Member | None = None
         self._n_left_in_dump: float = 0
-        self._ends_badly = False
+        self._is_last_record_broken = False
 
     def _member_in_header(self, record: _Record) -> Member | None:
+        """Find or create the member that a record's header names. Return None for a bad header."""
         header, metadata = (values.mapping(record.get(key)) for key in ("header", "metadata"))
         rank, n_ranks = values.rank(header.get("rank")), values.rank(header.get("n_ranks"))
         key = str(header.get("id"))
@@ -156,6 +162,7 @@ class _Reader:
         return process.members[key, rank]
 
     def _begin_dump(self, member: Member | None, stats: _Record) -> None:
+        """Take in a `dump_stats` record: how many records follow, and how many were lost."""
         counts = [values.integer(stats.get(f"{kind}_records")) for kind in ("coll", "p2p", "proxy")]
         self._member_of_dump = member
         self._n_left_in_dump = math.inf if counts[0] is None else sum(filter(None, counts))
@@ -166,13 +173,17 @@ class _Reader:
                 self._overwritten[member][prefix] = max(total, so_far)
 
     def _next_in_dump(self) -> Member | None:
-        """Count a record against its dump, so that a lost header cannot mix up communicators."""
+        """Return the member that a record with no header belongs to: that of the current dump.
+
+        Once the dump has had all the records that it announced, the result is None. The next dump's
+        header must then have been lost, and its records must not go to the wrong communicator.
+        """
         self._n_left_in_dump -= 1
         return self._member_of_dump if self._n_left_in_dump >= 0 else None
 
     def read(self, record: _Record | None) -> None:
         """Take in the next record. None stands for one that is broken."""
-        self._ends_badly = record is None
+        self._is_last_record_broken = record is None
         if record is None:
             self._next_in_dump()
             self._log.dropped["that could not be read"] += 1
@@ -207,7 +218,7 @@ class _Reader:
                 SOURCE,
                 {"host": host, "clock_id": host, "pid": pid},
                 list(process.members.values()),
-                is_cut_short=self._ends_badly or self._log.stream.is_cut_short,
+                is_cut_short=self._is_last_record_broken or self._log.stream.is_cut_short,
                 times_ns=process.dump_times_ns,
             )
             for (host, pid), process in self._processes.items()

@@ -1,4 +1,7 @@
-"""Reads JSON a value at a time, so that a large file takes little memory and a cut one opens."""
+"""Reads JSON one value at a time.
+
+In this way a large file takes little memory, and a truncated file can be read up to its end.
+"""
 
 import json
 import re
@@ -9,7 +12,7 @@ from typing import Any
 from nccl_prof.importers.problems import DamagedError, RefusedError
 from nccl_prof.importers.unpacking import Stream
 
-MAX_DEPTH = 64
+MAX_DEPTH = 64  # A log cannot be trusted, and deep nesting could exhaust Python's stack.
 MAX_VALUE_CHARACTERS = 16 << 20  # The limit for one line, event or entry.
 TOO_DEEP = f"it nests over {MAX_DEPTH} deep, which is the limit"
 _TOO_LONG = f"one line or entry is over {MAX_VALUE_CHARACTERS >> 20} MiB long, which is the limit"
@@ -33,6 +36,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
         raise RefusedError(TOO_DEEP) from None
+    # Counting brackets is quick. Only a value with many of them has to be walked.
     if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
@@ -43,19 +47,23 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 
 def _records_in(line: str, keys: Set[str]) -> Iterator[dict[str, Any] | None]:
-    """Find each whole record in a line, wherever it starts and whatever lies between them."""
-    last_end = at = n_failures = 0
-    while (start := line.find("{", at)) >= 0 and n_failures < _MAX_FAILURES_IN_A_LINE:
+    """Yield each whole record in a line, wherever it starts.
+
+    None is yielded for the remains of a broken record, and for a line with no record. Other text
+    between the records is skipped.
+    """
+    last_end = position = n_failures = 0
+    while (start := line.find("{", position)) >= 0 and n_failures < _MAX_FAILURES_IN_A_LINE:
         try:
-            found, at = _decode(line, start)
+            decoded, position = _decode(line, start)
         except ValueError:
-            at, n_failures = start + 1, n_failures + 1
+            position, n_failures = start + 1, n_failures + 1
             continue
-        if not keys.isdisjoint(found):
+        if not keys.isdisjoint(decoded):
             if _PIECE_OF_AN_OBJECT.search(line, last_end, start):
                 yield None
-            yield found
-            last_end = at
+            yield decoded
+            last_end = position
     if last_end == 0 or _PIECE_OF_AN_OBJECT.search(line, last_end):
         yield None
 
@@ -137,6 +145,7 @@ class Document:
                     raise DamagedError("its JSON is cut off or broken") from None
 
     def _elements(self, opening: str, closing: str) -> Iterator[None]:
+        """Yield once for each element of an array or object. The caller must then read it."""
         self._expect(opening)
         while not self._skip(closing):
             yield

@@ -8,14 +8,16 @@ from nccl_prof.importers import torch_names
 # NCCL has ncclKernel_*, ncclDevKernel_* and ncclSymkDevKernel_*. RCCL has generic kernels, which
 # are ncclDevKernel_Generic_*, rccl_main_kernel and mscclKernel_*. A name may still be mangled.
 _NCCL = re.compile(r"(?:_Z\d+)?(?:(?:n|r|ms)ccl\w*?Kernel|rccl_main_kernel)")
-# A name starts a word, in snake case or in camel case. Plain reduce, gather, scatter and broadcast
-# are not here, since many kernels that only compute have those words in their names.
+# This finds a collective's name. One that begins with "all" must start a word, in snake case or in
+# camel case. Plain reduce, gather, scatter and broadcast are not here, since many kernels that only
+# compute have those words in their names.
 _COLLECTIVE = re.compile(
     r"(?:(?<![A-Za-z])a|(?<![A-Z])A)(?i:ll_?(?:reduce|gather|to_?all))|(?i:reduce_?scatter)"
 )
 # This is vLLM's own all-reduce.
 _CROSS_DEVICE_REDUCE = "cross_device_reduce"
-# torch.compile names a kernel that only computes after all the operators around it.
+# torch.compile builds a fused kernel's name from the operators around it. The name may therefore
+# contain a collective, although the kernel only computes.
 _FUSED = re.compile(r"triton_[a-z]+_fused")
 
 

@@ -2,6 +2,10 @@
 
 A kernel's correlation id leads to the CUDA call that launched it. The host's spans around that call
 give its function, size, step and regions. `kineto_groups.py` then matches the ranks' kernels.
+
+A *span* is an event with a start and an end. A *step* is a ProfilerStep span, and a *region* is a
+span that the program named, as with `record_function`. A `Member` holds this rank's operations in
+one process group.
 """
 
 import re
@@ -33,7 +37,7 @@ _STEP = re.compile(r"ProfilerStep#(\d{1,12})")
 _METADATA = "record_param_comms"
 # PyTorch marks a call with its backend and function, as in "nccl:all_reduce" or "ncclx:send".
 _CALL = re.compile(r"[a-z]{1,4}ccl[\w-]{0,8}:(?!:)")
-_MAX_REGIONS = 16
+_MAX_REGIONS = 16  # Of the nested spans around one time, only this many innermost ones are used.
 
 Event = dict[str, Any]
 
@@ -44,6 +48,7 @@ def recognises(stream: Stream) -> bool:
 
 
 def _items_of(stream: Stream, header: dict[str, Any]) -> Iterator[Any]:
+    """Yield the items of "traceEvents", valid or not, and fill `header` as `events_of` does."""
     document, has_events = Document(stream), False
     try:
         for key in document.keys():  # noqa: SIM118 (it is no dict)
@@ -86,6 +91,7 @@ class _SpanIndex:
             self._parents.append(self._open_at(index - 1, span.start_ns))
 
     def _open_at(self, index: int, time_ns: int) -> int:
+        """Go outwards from span `index` to the first that has not ended by `time_ns`, or to -1."""
         while index >= 0 and self._spans[index].end_ns < time_ns:
             index = self._parents[index]
         return index
@@ -109,9 +115,9 @@ class _Role(Enum):
     """The kinds of event that the importer uses."""
 
     KERNEL = auto()
-    LAUNCH = auto()
-    CALL = auto()
-    METADATA = auto()
+    LAUNCH = auto()  # The CUDA call that launched a kernel.
+    CALL = auto()  # PyTorch's span for a call, such as "nccl:all_reduce".
+    METADATA = auto()  # A "record_param_comms" span.
     STEP = auto()
     REGION = auto()
 
@@ -175,7 +181,7 @@ class Profile:
                 self.other_kernels[kernel_names.short_name(name)] += 1
             return True
         if (span := _span(event, name)) is None:
-            # Other phases, such as instants, have no duration.
+            # Only phase "X", a complete event, must have a duration. An instant, say, has none.
             return values.text(event.get("ph")) not in ("X", None)
         if role is not _Role.KERNEL:
             self.pid = values.integer(event.get("pid"), 2**31)
@@ -213,10 +219,10 @@ def _listing(profile: Profile, args: Event) -> GroupListing | None:
     configs = map(values.mapping, values.sequence(profile.job.get("pg_config")))
     config = next((each for each in configs if name and each.get("pg_name") == name), {})
     lists = [config.get("ranks"), args.get("Process Group Ranks")]
-    if whole := next(filter(None, map(values.rank_list, lists)), None):
-        return GroupListing(name, len(whole), tuple(whole))
-    text = next((each for each in lists if isinstance(each, str) and "..." in each), "")
-    first, _, last = text.partition("...")
+    if all_ranks := next(filter(None, map(values.rank_list, lists)), None):
+        return GroupListing(name, len(all_ranks), tuple(all_ranks))
+    abbreviated = next((each for each in lists if isinstance(each, str) and "..." in each), "")
+    first, _, last = abbreviated.partition("...")
     if name is None and not first:
         return None
     size = values.rank(args.get("Group size")) or values.rank(config.get("pg_size"))
@@ -264,22 +270,22 @@ def _add_kernel(member: Member, profile: Profile, kernel: _Span, n_ranks: int | 
     )
     call = None if call_ns is None else profile.calls.innermost(call_ns, thread)
     # The kernel's own name comes last, since RCCL runs every function in one generic kernel.
-    words = [
+    names = [
         values.text(args.get("Collective name")),
         call and call.name,
         kernel_names.short_name(kernel.name),
     ]
-    func = next(filter(None, (torch_names.func_of(word or "") for word in words)), None)
+    func = next(filter(None, (torch_names.func_of(name or "") for name in names)), None)
     dtype, size = _dtype_and_size(func, args, call, n_ranks or values.rank(args.get("Group size")))
     region = values.text("/".join(span.name for span in regions))
-    # A kernel's name has an algorithm and a protocol, but one kernel serves them all.
-    kind = OpSignature(func, dtype, stream=values.integer(args.get("stream")), region=region)
+    # The algorithm and protocol in a kernel's name are not used, since one kernel runs them all.
+    signature = OpSignature(func, dtype, stream=values.integer(args.get("stream")), region=region)
     peer = values.rank(args.get("Dst Rank" if func == "Send" else "Src Rank"))
     member.add(
-        kind,
+        signature,
         seq=values.integer(args.get("Seq")),
         size=size,
-        peer=peer if kind.is_p2p else None,
+        peer=peer if signature.is_p2p else None,
         call_ns=None if call_ns is None else profile.base_ns + call_ns,
         start_ns=profile.base_ns + kernel.start_ns,
         duration_ns=kernel.end_ns - kernel.start_ns,
@@ -288,7 +294,7 @@ def _add_kernel(member: Member, profile: Profile, kernel: _Span, n_ranks: int | 
 
 
 def _new_member(profile: Profile, args: Event, listing: GroupListing | None) -> Member:
-    """Make a member, whose rank is its world rank until the other ranks' profiles are known."""
+    """Make a member. Its rank is the world rank for now, and `finish` makes it the group rank."""
     rank = profile.rank or 0
     if listing is not None:
         name = torch_names.group_name(args.get("Process Group Description"))

@@ -1,4 +1,9 @@
-"""Puts the PyTorch profiler traces of a job's ranks together, into runs and process groups."""
+"""Puts the PyTorch profiler traces of a job's ranks together, into runs and process groups.
+
+A *run* is a set of profiles that were recorded together, in one cycle of the profiler's schedule. A
+`Member` holds one rank's kernels in one process group. Kernels on different ranks are *matched*, as
+parts of one collective, by giving them the same sequence number, `seq`.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -31,7 +36,10 @@ class GroupListing:
 
     @property
     def key(self) -> str:
-        """Groups that were split off together may share a name, but never their first rank."""
+        """Return a text that identifies the group on all ranks.
+
+        Groups that were split off together may share a name, but never their first rank.
+        """
         return f"group {self.name} of {self.size} from {min(self.first_ranks[:1], default=0)}"
 
 
@@ -58,15 +66,19 @@ def member_of_stream(stream: int | None, rank: int, world_size: int) -> Member:
 
 
 def _known_ranks(listing: GroupListing, seen: set[int]) -> list[int]:
-    """Complete a group's list of world ranks as far as possible, from the ranks `seen` in it."""
+    """Complete a group's list of world ranks as far as possible.
+
+    The ranks that were `seen` to use the group fill the middle that PyTorch left out. If some are
+    still missing, the ranks are taken to be evenly spaced, provided that all known ones fit that.
+    """
     first, last = listing.first_ranks, listing.last_ranks
     if len(first) == listing.size:
         return list(first)
     known = [*first, *sorted(seen.difference(first, last)), *last]
-    if len(known) < listing.size and len(first) > 1 and (step := first[1] - first[0]) > 0:
-        even = list(range(first[0], first[0] + step * listing.size, step))
-        if tuple(even[: len(first)]) == first and set(even).issuperset(known):
-            return even
+    if len(known) < listing.size and len(first) > 1 and (stride := first[1] - first[0]) > 0:
+        evenly_spaced = list(range(first[0], first[0] + stride * listing.size, stride))
+        if tuple(evenly_spaced[: len(first)]) == first and set(evenly_spaced).issuperset(known):
+            return evenly_spaced
     return known
 
 
@@ -97,8 +109,9 @@ def _place_in_groups(profiles: list[RankProfile]) -> None:
 def _join_cycles(profiles: list[RankProfile]) -> None:
     """Mark the profiles of one job, so that ranks with no group in common still form one run.
 
-    Processes with one run id form a run if their times overlap. If all ranks have equally many
-    profiles, their first ones are of one cycle, and so on, even if their kernels do not overlap.
+    Processes with the same run id form a run if their times overlap. If all ranks have equally many
+    profiles, each rank's Nth profile is taken to be of the same cycle. Those profiles get one time
+    in common, so that they overlap even if their kernels do not.
     """
     jobs: dict[int, dict[int, list[LoggedProcess]]] = defaultdict(lambda: defaultdict(list))
     starts_ns = {each.logged: (each.logged.span_ns() or (0, 0))[0] for each in profiles}
@@ -150,13 +163,19 @@ def _could_have_run_together(first: Member, second: Member) -> bool:
         (first_start, first_end), (second_start, second_end) = spans
         if len(first_start) == len(second_start) > 0:
             slack_ns = _CLOCK_JITTER_NS + _CLOCK_DRIFT * np.ptp(first_start)
+            # Each collective allows a range of offsets. This tests whether no offset is in them
+            # all.
             if (first_start - second_end).max() > (first_end - second_start).min() + slack_ns:
                 return False
     return True
 
 
 def _match_as_world(run: list[RankProfile]) -> bool:
-    """Match the kernels that name no group as those of the whole job, if that is what they are."""
+    """Try to match the kernels that name no group as one group of all ranks.
+
+    Return False if they may belong to several groups. The caller must then undo the matching, with
+    `_leave_unmatched`.
+    """
     members = [member for profile in run for member in profile.ungrouped]
     if not all(profile.may_be_world for profile in run):
         return False
@@ -177,7 +196,8 @@ def _leave_unmatched(run: list[RankProfile]) -> None:
     for profile in run:
         for member in profile.ungrouped:
             member.ops["seq"][:] = UNKNOWN
-        # Streams are numbered differently on each rank, so a rank without this one is not missing.
+        # Each rank numbers its streams differently. A rank that lacks another rank's stream gets an
+        # empty member for it, so that the rank is not reported as missing.
         own = profile.logged.members
         for key in sorted(examples.keys() - {member.key for member in own}):
             empty = Member(key, examples[key].name, profile.rank or 0, profile.world_size)
@@ -186,6 +206,7 @@ def _leave_unmatched(run: list[RankProfile]) -> None:
 
 
 def _unmatched_note(n_ungrouped: int, n_generic: int) -> str:
+    """Explain why kernels with no known group, or no known function, are not matched."""
     sentences = []
     if n_ungrouped:
         sentences.append(
@@ -228,6 +249,7 @@ def _other_kernels_note(run: list[RankProfile], funcs: list[Counter[str]]) -> st
 
 
 def _finish_run(run: list[RankProfile]) -> None:
+    """Match the kernels of one run across its ranks, and add notes on what was left out."""
     comms = defaultdict(list)
     for member in (member for profile in run for member in profile.listings):
         comms[member.key].append(member)

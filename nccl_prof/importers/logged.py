@@ -55,7 +55,7 @@ def _columns(rows: "array[int]", names: tuple[str, ...]) -> Columns:
 
 @dataclass(eq=False)
 class Member:
-    """One rank's operations on one communicator. Times are Unix nanoseconds."""
+    """A member is one rank's operations on one communicator. Times are Unix nanoseconds."""
 
     key: str  # It identifies the communicator, and is the same on all ranks.
     name: str | None
@@ -65,10 +65,11 @@ class Member:
     device: int | None = None
     gpu_name: str | None = None
     world_ranks: list[int] | None = None  # The communicator's ranks, if the log lists them.
-    n_not_logged: int = 0
-    last_seq: int | None = None  # The rank's latest collective, even if the log omits it.
+    n_not_logged: int = 0  # Operations that ran, but are missing from the log.
+    last_seq: int | None = None  # The number of the latest collective, even if the log omits it.
     # The column "shape" holds each operation's index in this table.
     kinds: dict[OpSignature, int] = field(default_factory=dict)
+    # These hold rows of `_OP_COLUMNS` and of `_CHANNEL_COLUMNS`, one row after another.
     _ops: "array[int]" = field(default_factory=lambda: array("q"))
     _channels: "array[int]" = field(default_factory=lambda: array("q"))
 
@@ -90,7 +91,11 @@ class Member:
         state: State = State.DONE,
         step: int | None = None,
     ) -> None:
-        """Add an operation. A value that is None, or absurdly large, is stored as unknown."""
+        """Add an operation. A value that is None, or absurdly large, is stored as unknown.
+
+        `seq` pairs the operation with those of other ranks. `number` is its place in this member's
+        own order of calls, which by default is the order of adding. `size` is in bytes.
+        """
         row = (
             self.kinds.setdefault(kind, len(self.kinds)),
             len(self) + 1 if number is None else number,
@@ -125,6 +130,7 @@ class Member:
         order = np.argsort(self.ops["number"], kind="stable")
         ops, channels = rows_of(self.ops, order), _columns(self._channels, _CHANNEL_COLUMNS)
         channels["op"] = np.argsort(order)[channels["op"]]
+        # A key such as "0x1f" is NCCL's own communicator id. For any other, a hash stands in.
         digest = hashlib.sha256(f"{source} {self.key}".encode()).digest()
         is_id = self.key.startswith("0x")
         identity = fields_of(

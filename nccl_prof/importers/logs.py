@@ -1,4 +1,7 @@
-"""Finds other tools' logs at a path, tells their kind by content, and reads them."""
+"""Finds other tools' logs at a path, tells their kind by content, and reads them.
+
+A *source* is the name under which `registry.py` lists an importer, such as "kineto".
+"""
 
 import os
 from collections.abc import Iterator
@@ -79,6 +82,7 @@ def _read(file: Path, is_named: bool) -> list[Outcome]:
 
 
 def _is_log(file: Path, is_named: bool) -> bool:
+    """Tell whether a file holds a log. An unreadable file is an error only if the user named it."""
     try:
         with _naming_errors(file):
             return any(_logs_in(file, is_named))
@@ -101,8 +105,12 @@ def each_log(path: Path) -> Iterator[Log]:
 
 
 def _read_files(path: Path, files: list[Path], work: Workspace) -> list[Outcome]:
-    """Share the files among the MPI ranks, and give every rank all outcomes, sorted by name."""
+    """Share the files among the MPI ranks, and give every rank all outcomes, sorted by name.
+
+    These are the MPI ranks of nccl-prof itself, and not those of the profiled job.
+    """
     root, team = path.parent if path.is_file() else path, work.team
+    # Hosts may see different files. Each file goes to the least loaded rank that can see it.
     dealer = Dealer(team, [str(file.relative_to(root)) for file in files])
     own = [
         root / name for name, views in dealer.views.items() if dealer.deal(views, 1) == team.rank
@@ -129,8 +137,8 @@ def read_logs(path: Path, files: list[Path], work: Workspace) -> Imported:
     failed = [outcome for outcome in outcomes if outcome.failure]
     processes: list[LoggedProcess] = []
     for source, importer in all_importers().items():
-        own = [outcome for outcome in outcomes if outcome.source == source]
-        if results := [result for outcome in own for result in outcome.results]:
+        of_source = [outcome for outcome in outcomes if outcome.source == source]
+        if results := [result for outcome in of_source for result in outcome.results]:
             processes += importer.finish(results)
     if not processes:
         first = failed[0] if failed else Outcome(path, failure="it has changed")

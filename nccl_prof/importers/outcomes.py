@@ -7,7 +7,7 @@ from typing import Any
 
 from nccl_base.units import counted
 
-_MAX_REASONS = 8
+_MAX_REASONS = 8  # A note lists at most this many reasons for leaving out files, or records.
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Outcome:
     name: PurePath
     source: str | None = None  # The importer's key in the registry.
     results: list[Any] = field(default_factory=list)  # What the importer returned.
-    dropped: Counter[str] = field(default_factory=Counter)  # As in `Log`.
+    dropped: Counter[str] = field(default_factory=Counter)  # Records left out, by reason.
     n_replaced_characters: int = 0
     failure: str | None = None  # Why none of it could be read.
 

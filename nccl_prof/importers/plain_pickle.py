@@ -7,7 +7,7 @@ from nccl_prof.importers.json_stream import MAX_DEPTH, TOO_DEEP
 from nccl_prof.importers.problems import DamagedError, RefusedError
 from nccl_prof.importers.unpacking import Stream
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 64 << 20  # A pickle is decoded in memory all at once, so its size is limited.
 
 # These opcodes push their argument.
 _LITERALS = {

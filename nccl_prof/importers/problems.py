@@ -4,7 +4,7 @@ from nccl_base.errors import Error
 
 
 class UnreadableError(Error):
-    """The file is left out, with a note, if others can be read."""
+    """A file cannot be read. If other files can be, this one is left out with a note."""
 
 
 class DamagedError(UnreadableError):

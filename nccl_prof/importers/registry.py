@@ -57,7 +57,7 @@ class Importer:
     capabilities: Capabilities
     # Turns the results of all logs into processes. By default they are processes already.
     finish: Callable[[list[Any]], list[LoggedProcess]] = list
-    # These replace `capabilities` for logs with no channels, if the tool's logs may have them.
+    # For a tool whose logs may or may not have channel times, this describes a log without them.
     capabilities_without_channels: Capabilities | None = None
     # A looser test for a file that the user named, so that the importer can say what is wrong.
     claims_named_file: Callable[[Stream], bool] | None = None

@@ -46,7 +46,7 @@ _DTYPES: dict[str, tuple[str | None, int]] = {
     "complexfloat": (None, 8),
     "complexdouble": (None, 16),
 }
-_MAX_DIMENSIONS = 64
+_MAX_DIMENSIONS = 64  # A longer shape counts as damaged.
 
 
 @lru_cache(maxsize=1024)
@@ -62,6 +62,7 @@ def dtype_of(name: object) -> tuple[str | None, int | None]:
 
 
 def n_elements(shape: object) -> int | None:
+    """Return the number of elements in a tensor of this shape, or None if the shape is invalid."""
     if not isinstance(shape, list) or len(shape) > _MAX_DIMENSIONS:
         return None
     sizes = [size for size in map(values.integer, shape) if size is not None]

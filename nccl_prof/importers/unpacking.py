@@ -14,11 +14,12 @@ from typing import Any, Protocol
 from nccl_base.text_files import GZIP_MAGIC, JSON_SAMPLE_BYTES, REPLACEMENT, open_text
 from nccl_prof.importers.problems import DamagedError, RefusedError
 
-# Real logs unpack to 10 or 20 times their size, and gzip cannot do more than 1,032.
+# This is the limit for the unpacked size over the packed size. Real logs unpack to 10 or 20 times
+# their size, and the most that gzip can reach is 1,032 times.
 MAX_RATIO = 250
 FREE_BYTES = 32 << 20  # This much may be unpacked whatever the ratio is.
-MAX_MEMBERS = 100_000
-HEAD_BYTES = 4096
+MAX_MEMBERS = 100_000  # The limit for the number of entries in one tar archive.
+HEAD_BYTES = 4096  # A log's kind is recognised from this many bytes at its start.
 _TAR_MAGIC_AT = 257
 _CHUNK_BYTES = 1 << 20
 
@@ -46,7 +47,7 @@ class Stream(io.BufferedIOBase):
         self._unread = self.head
 
     def _read_inner(self, size: int) -> bytes:
-        # gzip's `read` would lose what it had unpacked when it meets a cut.
+        # gzip's `read` would lose what it had unpacked if the file is truncated. `read1` does not.
         read = getattr(self._inner, "read1", self._inner.read)
         try:
             data: bytes = b"" if self.is_cut_short else read(min(size, _CHUNK_BYTES))
@@ -111,7 +112,8 @@ class Log:
 
     name: PurePath
     stream: Stream
-    # How many records the importer left out, by a phrase that follows "3 records".
+    # How many records the importer left out, by reason. A reason is a phrase that completes "Left
+    # out 3 records", such as "that could not be read".
     dropped: Counter[str] = field(default_factory=Counter)
 
 

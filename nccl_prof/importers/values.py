@@ -12,7 +12,10 @@ _MAX_DIGITS = 19  # A signed 64-bit integer has no more.
 
 
 def integer(value: object, below: int = MAX_SANE_VALUE) -> int | None:
-    """Return a non-negative integer. It may be given as text, as JSON dumps do for some fields."""
+    """Return the value as an integer from 0 to `below` - 1, or else None.
+
+    Digits in a string count too, since JSON dumps write some fields that way.
+    """
     if (
         isinstance(value, str)
         and len(value) <= _MAX_DIGITS
