@@ -1,4 +1,7 @@
-"""Runs real collectives over a range of sizes, with the plugin loaded. sweep.py is each rank."""
+"""Runs real collectives over a range of sizes, with the plugin loaded.
+
+This module plans the work, starts the ranks and merges their results. Each rank runs `sweep.py`.
+"""
 
 import json
 import os
@@ -21,8 +24,9 @@ from nccl_prof.launch import sweep
 from nccl_prof.launch.launchers import RankInfo, find_rank_info
 from nccl_prof.launch.run import choose_folder, plugin_environment, summarise
 
-MAX_RANKS = 64
-MAX_ITERATIONS = 500  # CUDA's queue holds about a thousand launches.
+MAX_RANKS = 64  # The limit for ranks that we start ourselves. It does not apply under mpirun.
+# All timed calls are queued before the first one runs, and CUDA's queue holds about a thousand.
+MAX_ITERATIONS = 500
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _POLL_SECONDS = 0.02
 
@@ -35,7 +39,7 @@ class BenchCheck:
     func: str
     bytes: int
     correct: bool
-    event_ns: int  # CUDA events' time for one call, with the gap before the next.
+    event_ns: int  # The time of one call by CUDA events, including the gap before the next.
 
 
 @displayable
@@ -58,6 +62,7 @@ def _make_plan(
     n_ranks: int,
     nccl: str | None,
 ) -> sweep.Plan:
+    """Check the user's arguments, and list the functions and the sizes to run."""
     known = {func.lower(): func for func in sweep.FUNCS}
     names = [name.strip().lower().replace("_", "") for op in ops for name in op.split(",")]
     if unknown := set(names) - {*known, "all"}:
@@ -80,7 +85,7 @@ def _make_plan(
 
 
 def _combine(by_rank: list[list[sweep.Measurement]]) -> list[BenchCheck]:
-    """Merge the ranks' measurements. A check is correct if all are, and has their median time."""
+    """Merge the ranks' measurements. A result is correct if every rank's is. Times are medians."""
     return [
         BenchCheck(
             func=of_ranks[0].func,
@@ -106,7 +111,7 @@ def _sharing_note(n_ranks: int, n_gpus: int, threads: bool) -> str | None:
 
 
 def _wait_for_first_failure(processes: list[subprocess.Popen[bytes]]) -> int:
-    """Return the status of the first process to fail, or 0. None is left running."""
+    """Return the status of the first process to fail, or 0. The others are then killed."""
     try:
         while True:
             statuses = [process.poll() for process in processes]
@@ -154,18 +159,20 @@ def _run_under_mpi(
 ) -> tuple[list[BenchCheck], str | None]:
     """Run as one of mpirun's ranks. Return the checks, and a note if ranks shared a GPU."""
     world = mpi.world("under mpirun, bench")
-    host = world.Split_type(mpi.library("bench").COMM_TYPE_SHARED)
+    host_comm = world.Split_type(mpi.library("bench").COMM_TYPE_SHARED)
     os.environ.update(world.bcast(settings))
     # A launcher may show each rank only its own GPU, so count those that they see between them.
-    visible = set(host.allgather(os.environ.get("CUDA_VISIBLE_DEVICES")))
-    sharing = _sharing_note(host.size, n_gpus * len(visible), threads=False)
+    visible = set(host_comm.allgather(os.environ.get("CUDA_VISIBLE_DEVICES")))
+    sharing = _sharing_note(host_comm.size, n_gpus * len(visible), threads=False)
     if sharing:
-        sweep.share_gpu(world.rank, world.size, threads=False, one_host=host.size == world.size)
+        sweep.share_gpu(
+            world.rank, world.size, threads=False, one_host=host_comm.size == world.size
+        )
     try:
         cupy = sweep.import_cupy(plan.nccl)
         unique_id = world.bcast(cupy.cuda.nccl.get_unique_id() if world.rank == 0 else None)
         rows = sweep.sweep_rank(
-            cupy, plan, world.rank, host.rank % n_gpus, unique_id, world.Barrier
+            cupy, plan, world.rank, host_comm.rank % n_gpus, unique_id, world.Barrier
         )
     except Error as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
@@ -175,6 +182,7 @@ def _run_under_mpi(
 
 
 def _mpi_rank_info() -> RankInfo | None:
+    """Return this process's rank if an MPI launcher started it, and otherwise None."""
     return (
         find_rank_info(os.environ) if any(name in os.environ for name in _MPI_VARIABLES) else None
     )

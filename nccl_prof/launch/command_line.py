@@ -12,9 +12,10 @@ class Launch:
     program: str
     arguments: list[str]
     environment: Mapping[str, str]  # Includes the changes that `env` makes in front of it.
-    assigned: frozenset[str]  # `env` sets these variables, so our own values would not arrive.
+    assigned: frozenset[str]  # Variables that `env` sets, which overrides any value of ours.
     directory: Path
-    # False if an unknown program stands in front. The words may then be that program's data.
+    # False if an unknown program comes earlier in the command. What looks like a launcher may then
+    # be only an argument of that program.
     is_certain: bool
 
 
@@ -35,9 +36,11 @@ class Syntax:
 
 @dataclass(frozen=True)
 class Option:
+    """One option that was found on a command line."""
+
     name: str | None  # The full name with its dashes, or None if the option is unknown.
     value: str | None
-    index: int  # The position of the word that ends with the value.
+    index: int  # The position of the word that holds the value, or else of the option's word.
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ def _long_option(word: str, index: int, syntax: Syntax) -> Option:
 
 
 def _short_options(word: str, index: int, syntax: Syntax) -> Iterator[Option]:
+    """Yield the options in a word such as -abc. One that takes a value gets the word's rest."""
     for position in range(1, len(word)):
         name = f"-{word[position]}"
         if name not in syntax.no_value.split():

@@ -23,11 +23,14 @@ from nccl_prof.launch import nccl_library
 from nccl_prof.launch.sweep import count_gpus
 from nccl_prof.trace import open_trace
 
-# With less free space in /dev/shm than these, the plugin leaves kernel channels off.
+# With less free space in /dev/shm than the larger of these, the plugin does not ask NCCL for kernel
+# channel events, which give each channel's start and end.
 _MIN_SHM_BYTES = 128 << 20
 _SHM_BYTES_PER_GPU = 36 << 20
-_DEFAULT_CAP_BYTES = 1 << 30  # This is the default of NCCL_PROF_MAX_DISK.
+_DEFAULT_CAP_BYTES = 1 << 30  # The default of NCCL_PROF_MAX_DISK, which limits a trace's size.
 _SELF_TEST_OPS = 100
+# This program stands in for NCCL. It makes a communicator of two ranks in the plugin, and reports
+# operations with two channels each.
 _SELF_TEST = f"""
 import sys
 from nccl_sim._host import Plugin
@@ -215,7 +218,7 @@ def _check_gpus(n_gpus: int) -> Check:
 
 
 def _check_counters() -> Check:
-    """Try to sample, in a child process, since CUPTI may crash with a driver that does not fit."""
+    """Try to sample GPU counters. A child process does it, since a wrong driver can crash CUPTI."""
     try:
         test = subprocess.run(
             [sys.executable, "-c", _TRY_COUNTERS],

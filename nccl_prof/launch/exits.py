@@ -1,8 +1,9 @@
 """Records when and how a job's processes on this host end, so that the first to fail is known.
 
-A launcher such as torchrun is the ranks' parent, and not we. But Linux wakes anybody who holds a
-pidfd as soon as a process ends, and shows its status in /proc until its parent has collected it.
-From Linux 6.15 on, the pidfd keeps the status after that.
+The ranks are children of a launcher such as torchrun, so we cannot call `waitpid` for them. Instead
+we hold a pidfd (a file descriptor for a process) for each. Linux makes it readable as soon as the
+process ends, and shows the exit status in /proc until the parent has collected it. From Linux 6.15
+on, the pidfd keeps the status after that too.
 """
 
 import contextlib
@@ -20,11 +21,14 @@ from pathlib import Path
 from nccl_base.signals import CANCELLING_SIGNALS
 from nccl_prof.launch.processes import Watch, process_tree, stat_fields, traced_pids
 
+# How often to search for new processes, and how long to wait for the last ones of a failed job.
 _SCAN_SECONDS, _LAST_EXITS_SECONDS = 1.0, 0.3
 _POLL_MILLISECONDS = 50
+# Signals that come within this time of a cancelling signal are part of the same cancellation.
 _SAME_CANCELLATION_NS = 60 * 10**9
+# These limit the open pidfds, and the exits that are kept in memory. The oldest exits are dropped.
 _MAX_WATCHED, _MAX_REMEMBERED = 256, 4096
-# These are places in the result of `stat_fields`.
+# These are indexes into the result of `stat_fields`.
 _STATE, _EXIT_CODE = 0, 49
 # These come from linux/pidfd.h. Of `struct pidfd_info`, only the mask and the exit code are read.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
@@ -45,13 +49,19 @@ def _wait_status(pid: int, pidfd: int) -> int | None:
 
 
 class ExitWatch(Watch):
+    """A thread that notes the exits of the job's processes.
+
+    It writes them into the trace's folder only if a process failed or the job was cancelled.
+    """
+
     def __init__(self, trace: Path) -> None:
         super().__init__()
-        self.job_pid: int | None = None
-        self._name = uuid.uuid4().hex[:12]  # Process ids repeat when a container is restarted.
+        self.job_pid: int | None = None  # The caller sets this once the job has started.
+        # Our file gets a random name, since process ids repeat when a container is restarted.
+        self._name = uuid.uuid4().hex[:12]
         self._trace, self._lock = trace, threading.Lock()
         self._watched: dict[int, int] = {}  # This maps a pidfd to its process.
-        self._exits: dict[int, tuple[int, int | None]] = {}  # The time and the wait status.
+        self._exits: dict[int, tuple[int, int | None]] = {}  # By pid: Unix time, wait status.
         self._cancelled_unix_ns: int | None = None
         self._has_news = False  # Something has gone wrong since the last save.
 
@@ -65,6 +75,7 @@ class ExitWatch(Watch):
             self._cancelled_unix_ns, self._has_news = time.time_ns(), True
 
     def add(self, pid: int, wait_status: int | None) -> None:
+        """Record that a process has ended. A second report keeps the time of the first."""
         with self._lock:
             unix_ns, known = self._exits.pop(pid, (time.time_ns(), None))
             self._exits[pid] = unix_ns, known if wait_status is None else wait_status
@@ -101,6 +112,7 @@ class ExitWatch(Watch):
                     poller.register(descriptor, select.POLLIN)
 
     def _collect(self, poller: "select.poll", milliseconds: int) -> None:
+        """Wait up to `milliseconds` for watched processes to end, and record those that do."""
         for descriptor, _ in poller.poll(milliseconds):
             pid = self._watched.pop(descriptor)
             self.add(pid, _wait_status(pid, descriptor))

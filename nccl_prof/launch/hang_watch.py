@@ -1,4 +1,8 @@
-"""Watches a job for `run --hang-timeout`, and tells once of each time that its progress stops."""
+"""Watches a job for `run --hang-timeout`, and reports once each time that its progress stops.
+
+A hang is normally found from the end of the trace. While the first communicator is being created
+there is no trace yet, so the ranks' stacks are used instead.
+"""
 
 import contextlib
 import math
@@ -22,9 +26,9 @@ from nccl_prof.monitor.live_job import end_of_job
 from nccl_prof.reader.process_records import Stack
 from nccl_prof.reader.selection import HANG_HISTORY_NS
 
-# The plugin writes a heartbeat this often, and only that shows that time has passed.
+# The plugin writes a heartbeat this often. In a hung job, only these show that time has passed.
 _BEAT_SECONDS = 1.0
-_MAX_SILENT_SECONDS = 3 * _BEAT_SECONDS
+_MAX_SILENT_SECONDS = 3 * _BEAT_SECONDS  # With no write for this long, the ranks count as gone.
 # Other hosts get this long to store their stacks.
 _OTHER_HOSTS_SECONDS = 4.0
 
@@ -34,10 +38,13 @@ def _latest_write(facts: TraceFacts) -> int:
 
 
 def _problems(stacks: list[Stack]) -> list[str]:
+    """Return the distinct reasons why stacks could not be taken."""
     return list(dict.fromkeys(stack.problem for stack in stacks if stack.problem))
 
 
 class HangWatch(Watch):
+    """A thread that checks the job for a hang, and passes the diagnosis of each one to `tell`."""
+
     def __init__(
         self,
         trace: Path,
@@ -48,28 +55,29 @@ class HangWatch(Watch):
     ) -> None:
         super().__init__()
         self._timeout_ns, self._taker, self._tell = timeout_ns, taker, tell
-        # A look at the very end is cheap. The recent past is read only once something has waited.
+        # Reading the very end of the trace is cheap. The recent past is read only after a timeout.
         self._very_end = end_of_job(trace, 0, run_id)
         self._recent_past = end_of_job(trace, timeout_ns + HANG_HISTORY_NS, run_id)
-        self._has_told = False  # This stop has been reported.
-        # The last stacks showed no rank that was making a communicator, or the job has only begun.
-        # So one that is seen next may have just started on it, and gets another timeout.
+        self._has_reported = False  # The current hang has been reported.
+        # True if the job has only begun, or the last stacks showed no rank creating a communicator.
+        # A rank that is next seen creating one may have just started, so it gets another timeout.
         self._was_idle = True
         self._last_write = 0  # The Unix time of the latest write that has been seen.
-        self._last_write_seen_at = -math.inf
+        self._last_write_seen_at = -math.inf  # When we first saw it, by `time.monotonic`.
 
     def run(self) -> None:
-        seconds, has_warned = 0.0, False
+        wait_seconds, has_warned = 0.0, False
+        # What the folder holds already is an earlier job's, and must not count as a new write.
         with contextlib.suppress(Exception):
-            self._last_write = _latest_write(self._very_end.look().facts)  # An earlier job's.
-        while not self.ended.wait(max(seconds or self._timeout_ns / 1e9, _BEAT_SECONDS / 2)):
+            self._last_write = _latest_write(self._very_end.look().facts)
+        while not self.ended.wait(max(wait_seconds or self._timeout_ns / 1e9, _BEAT_SECONDS / 2)):
             try:
                 facts = self._live_facts()
-                seconds = self._look_at_stacks() if facts is None else self._look_at(facts)
-            except Exception as error:  # A file system's hiccup must not end the watch.
+                wait_seconds = self._look_at_stacks() if facts is None else self._look_at(facts)
+            except Exception as error:  # A brief file system error must not end the watch.
                 if not has_warned:
                     warn(f"the check for a hang failed: {error!r}")
-                seconds, has_warned = 0, True
+                wait_seconds, has_warned = 0, True
 
     def _live_facts(self) -> TraceFacts | None:
         """Return the end of the trace, or None if no process is writing to it."""
@@ -82,23 +90,30 @@ class HangWatch(Watch):
             self._last_write, self._last_write_seen_at = latest, now
         elif now - was_seen_at > _MAX_SILENT_SECONDS:
             if was_seen_at > -math.inf:
-                # The ranks have gone. If the launcher starts new ones, their stop is another one.
-                self._has_told, self._was_idle, self._last_write_seen_at = False, True, -math.inf
+                # The ranks have gone. If the launcher starts new ones, their hang is a new one.
+                self._has_reported, self._was_idle, self._last_write_seen_at = (
+                    False,
+                    True,
+                    -math.inf,
+                )
             return None
         return facts
 
     def _report(self, hung: Hung, stacks: list[Stack]) -> None:
-        # A culprit's finding says itself why it has no stack.
+        # A finding that blames ranks already says why their stacks are missing.
         problems = [] if hung.findings[0].ranks else _problems(stacks)
         coverage = [Coverage([], False, f"A rank has no stack: {each}") for each in problems]
-        self._has_told = True
+        self._has_reported = True
         self._tell(
             make_diagnosis(hung.findings, [HANGS_CHECKED, *coverage], last_calls=hung.last_calls)
         )
 
     def _look_at_stacks(self) -> float:
-        """Look for a hang while the first communicator is made, when there is no trace to read."""
-        if not self._has_told:
+        """Look for a hang in the creation of the first communicator, when there is no trace yet.
+
+        Return the seconds to wait before looking again.
+        """
+        if not self._has_reported:
             stacks = self._taker.take()
             by_rank = {stack.rank: stack for stack in stacks if stack.rank is not None}
             finding = hang_in_set_up(by_rank, set(by_rank))
@@ -121,15 +136,16 @@ class HangWatch(Watch):
         """Report any new hang, and return the seconds to wait before looking again."""
         timeout_ns, pending_ns = self._timeout_ns, oldest_wait_ns(facts)
         if (waited_ns := max(pending_ns, facts.idle_ns)) < timeout_ns:
-            self._has_told = self._was_idle = False
+            self._has_reported = self._was_idle = False
             return (timeout_ns - waited_ns) / 1e9
-        if self._has_told:
+        if self._has_reported:
             return timeout_ns / 1e9
         hangs = examine(self._recent_past.look().facts, timeout_ns, is_final=False).findings
         # Another host's files may be late, and the one report should name the culprit if it can.
         is_early = waited_ns < timeout_ns + DEAD_NS
         if is_early and hangs and all(each.evidence.get("files_are_late") for each in hangs):
             return _BEAT_SECONDS
+        # A call is pending, but it does not count as hung yet. Check often, for one more timeout.
         if pending_ns and not hangs:
             return _BEAT_SECONDS if waited_ns < 2 * timeout_ns else timeout_ns / 1e9
         stacks = self._take_stacks(len(set(facts.index.host)) > 1)

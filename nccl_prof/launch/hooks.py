@@ -1,4 +1,4 @@
-"""Runs a user's command when something is found."""
+"""Runs the shell command that a user gave to be notified of a hang or another finding."""
 
 import os
 import signal

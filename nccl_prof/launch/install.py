@@ -22,6 +22,7 @@ def _make_folders(folder: Path) -> None:
 
 
 def _is_installed(contents: bytes, target: Path) -> bool:
+    """Tell whether `target` is already a regular file of ours, with this mode and contents."""
     try:
         status = target.lstat()
     except FileNotFoundError:

@@ -12,7 +12,8 @@ from pathlib import PurePath
 from nccl_prof.launch import open_mpi, srun
 from nccl_prof.launch.wrappers import find_launch
 
-# Launchers may be nested, as with torchrun under srun. The innermost comes first, as in the plugin.
+# Each launcher's variables for the rank and the number of ranks. Launchers may be nested, as with
+# torchrun under srun, so the innermost comes first. The plugin uses the same order.
 _RANK_AND_SIZE = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -43,7 +44,8 @@ class RankInfo:
 def _job_id(environment: Mapping[str, str], rank_variable: str) -> str | None:
     """Return an id for the job that is the same on all of its ranks."""
     if slurm_job := environment.get("SLURM_JOB_ID"):
-        # mpirun inside a Slurm job starts its first host's ranks outside any step.
+        # mpirun inside a Slurm job starts its first host's ranks outside any step. So all ranks
+        # share a step id only if srun started them.
         by_srun = (
             rank_variable in ("SLURM_PROCID", "RANK") and "OMPI_COMM_WORLD_RANK" not in environment
         )

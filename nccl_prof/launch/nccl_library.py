@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nccl_prof.launch.processes import process_tree
 
-FIRST_WITH_PLUGINS = (2, 23)
+FIRST_WITH_PLUGINS = (2, 23)  # The first NCCL release that loads profiler plugins.
 
 Version = tuple[int, ...]
 

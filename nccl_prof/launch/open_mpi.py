@@ -40,7 +40,7 @@ _OPTION_WITH_VALUE = re.compile(
     re.VERBOSE,
 )
 _SHORT_OPTIONS = re.compile(r"[HNVcdhnqsvx]+")  # These may share a word, as in -qn 2.
-# Both queries take milliseconds, unless the program is on a slow network file system.
+# `mpirun --version` and ompi_info take milliseconds, unless they are on a slow network file system.
 _QUERY_TIMEOUT_SECONDS = 10
 
 
@@ -53,6 +53,7 @@ class _Parameter:
 
 
 def _output_of(command: list[str], environment: Mapping[str, str], directory: Path) -> str:
+    """Run a command, and return its output and errors together, or "" if it could not finish."""
     try:
         answer = subprocess.run(
             command,
@@ -133,9 +134,13 @@ def _command_line_parameters(arguments: list[str]) -> dict[str, str]:
 def _read_parameters(
     mpirun: Path, launch: Launch, variables: Mapping[str, str]
 ) -> dict[str, _Parameter]:
-    """Ask ompi_info, which finds and ranks the parameter files with the same code as mpirun."""
-    beside = [str(program.with_name("ompi_info")) for program in (mpirun.resolve(), mpirun)]
-    found = (_find_program(name, launch) for name in [*beside, "ompi_info"])
+    """Return the MCA parameters that list variables to pass on, or {} if they cannot be read.
+
+    They come from ompi_info, which finds the parameter files, and decides which one wins, with the
+    same code as mpirun.
+    """
+    beside_mpirun = [str(program.with_name("ompi_info")) for program in (mpirun.resolve(), mpirun)]
+    found = (_find_program(name, launch) for name in [*beside_mpirun, "ompi_info"])
     ompi_info = next(filter(None, found), None)
     if ompi_info is None:
         return {}
@@ -160,14 +165,14 @@ def _read_parameters(
 def _with_x_options(arguments: list[str], names: list[str]) -> list[str]:
     """Add -x before each program's options. A colon separates programs wherever it stands."""
     # Version 5 lets our value win over one that the job sets itself, so leave out such names.
-    own = {
+    set_by_job = {
         entry.partition("=")[0]
         for option, value in pairwise(arguments)
         if option in ("-x", _LIST)
         for entry in value.split(";")
         if "=" in entry
     }
-    options = [word for name in names if name not in own for word in ("-x", name)]
+    options = [word for name in names if name not in set_by_job for word in ("-x", name)]
     extended = []
     for previous, word in zip([":", *arguments], arguments, strict=False):
         if previous == ":" and word != ":":
@@ -177,13 +182,14 @@ def _with_x_options(arguments: list[str], names: list[str]) -> list[str]:
 
 
 class _Version4:
-    """Chooses a way to pass variables that does not conflict with the job's own."""
+    """Passes variables on under Open MPI 4 or older, without a conflict with the job's own."""
 
     def __init__(self, launch: Launch, names: list[str], warn: Callable[[str], None]) -> None:
         self._launch, self._names, self._warn = launch, names, warn
         self._from_command = _command_line_parameters(launch.arguments)
 
     def forward(self, mpirun: Path, environment: dict[str, str]) -> list[str]:
+        """Return mpirun's new arguments. This may set a parameter in `environment` instead."""
         launch = self._launch
         variables = {**launch.environment, **self._from_command}
         parameters = _read_parameters(mpirun, launch, variables)
@@ -202,6 +208,7 @@ class _Version4:
     def _extend_list(
         self, current: _Parameter, delimiter: str, environment: dict[str, str]
     ) -> list[str]:
+        """Add our names to the job's `mca_base_env_list`, and return mpirun's arguments."""
         arguments = list(self._launch.arguments)
         positions = [
             end - 1
@@ -267,6 +274,7 @@ def forward(
     version = _output_of([str(mpirun), "--version"], launch.environment, launch.directory)
     if re.search(r"OpenRTE|Spectrum MPI|Open MPI\) [1-4]\.", version):
         return _Version4(launch, names, warn).forward(mpirun, environment)
+    # What remains is either another MPI, or Open MPI 5 or later.
     if not re.search(r"Open MPI|PRRTE", version):
         return launch.arguments
     if launch.is_certain:

@@ -41,7 +41,8 @@ def stat_fields(pid: int) -> list[str]:
 
 def traced_pids(trace: Path) -> set[int]:
     """Return the ids of this host's processes that have files in a trace. Some may have ended."""
-    # The plugin names its files HOST-PID-TOKEN.PART, and shortens the host's name in this way.
+    # The plugin names its files HOST-PID-TOKEN.PART. It cuts the host's name to 64 characters, and
+    # replaces "/", spaces and all that is not printable ASCII.
     prefix = re.sub(r"[^!-.0-~]", "_", socket.gethostname()[:64]) + "-"
     paths = trace.glob(f"{glob.escape(prefix)}*{_format.SUFFIX}")
     words = (path.name.removeprefix(prefix).split("-") for path in paths)
@@ -49,7 +50,7 @@ def traced_pids(trace: Path) -> set[int]:
 
 
 class Watch(threading.Thread):
-    """Is a thread that runs beside the job, until `finish` is called."""
+    """A thread that runs beside the job. Its `run` must return once `ended` is set."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)

@@ -1,8 +1,11 @@
 """Decides which of the signals that we receive must be passed on to the job.
 
 The job shares our process group, so signals from the terminal and from launchers reach it and its
-children directly. It must get a signal from us only if the sender left it out. The witnesses tell
-us that, but a sender may visit processes one by one, so a signal is held briefly until they do.
+children directly. It must get a signal from us only if the sender left it out. We learn that from
+the *witnesses*, two idle processes that report the signals they get (see witnesses.py). A sender
+may signal processes one by one, so each signal is held briefly to give the witnesses time to get
+it.
+
 This module only keeps the records. It sends nothing and reads no clock.
 """
 
@@ -40,10 +43,11 @@ class Relay:
     """Matches the signals that we received with those that the witnesses received."""
 
     def __init__(self) -> None:
-        self._open: list[_Sending] = []
+        self._open: list[_Sending] = []  # Those whose deadline has not come yet.
 
     @property
     def is_holding(self) -> bool:
+        """Tell whether a signal that we received is still waiting for a decision."""
         return any(Receiver.SUPERVISOR in sending.receivers for sending in self._open)
 
     def update(
@@ -77,6 +81,7 @@ class Relay:
         ]
 
     def _add(self, now: float, number: int, receiver: Receiver) -> None:
+        """Note that `receiver` got a signal, as part of an open sending or else of a new one."""
         matching = [
             sending
             for sending in self._open

@@ -1,7 +1,9 @@
 """Runs a real job with the plugin loaded, and summarises its trace.
 
-`nccl-prof run` may stand around the job's launcher, or inside it. Inside, each rank runs its own
-copy of this code, `rank_info` is not None, and only rank 0 watches and summarises the job.
+`nccl-prof run` may be around the job's launcher (`nccl-prof run -- mpirun app`), or inside it
+(`mpirun nccl-prof run -- app`). Inside, each rank runs its own copy of this code, and `rank_info`
+is not None. The *leader* is the copy that looks for hangs and summarises the job: rank 0's, or the
+only one.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 SUMMARY_BUDGET_BYTES = 20 << 20
 # Inside a launcher, rank 0 gives the others this long to finish before it sums up.
 _WAIT_FOR_OTHER_RANKS_SECONDS = 2.0
-_LOOK_FOR_NCCL_SECONDS = 600
+_LOOK_FOR_NCCL_SECONDS = 600  # After this long, stop searching the job's processes for NCCL.
 _MIN_HANG_TIMEOUT_NS = 10**9  # A shorter one could fall between two of the plugin's heartbeats.
 _FULL_DISK_BYTES = 1 << 20  # With less free space than this, a disk counts as full.
 # The exit statuses that a shell gives for a command that it cannot start.
@@ -71,6 +73,7 @@ def plugin_environment(trace: Path, rank_info: RankInfo | None) -> dict[str, str
     """Return the environment variables that make NCCL load the plugin and write to `trace`."""
     plugin = str(plugin_path())
     other = os.environ.get("NCCL_PROFILER_PLUGIN", "")
+    # NCCL expands "prof" to our library's name. "none" and "" name no plugin.
     is_ours = Path(other).name in (Path(plugin).name, "prof", "none", "")
     if not is_ours and (rank_info is None or rank_info.rank == 0):
         warn(
@@ -172,7 +175,8 @@ def summarise(trace: Path, run_id: str | None, rank_info: RankInfo | None) -> Su
     from nccl_prof.trace import Trace
 
     deadline = time.monotonic() + (_WAIT_FOR_OTHER_RANKS_SECONDS if rank_info else 0)
-    # A process holds a reserve file for as long as it has a communicator open.
+    # A process keeps a reserve file (space set aside for a full disk) while it has a communicator
+    # open. So such a file shows that a rank is still running.
     while time.monotonic() < deadline and any(trace.glob(f"*.reserve{_format.SUFFIX}")):
         time.sleep(0.1)
     with Trace(trace, Selection(budget_bytes=SUMMARY_BUDGET_BYTES, run_id=run_id)) as opened:
@@ -252,8 +256,9 @@ def run(
     """Run a command with the plugin loaded, around its launcher or inside it.
 
     If its progress stops for `hang_timeout`, the ranks' stacks are taken, and `on_hang` is called
-    once on another thread.
-    `gpu_metrics` is a list of metrics, or True for the default list.
+    once on another thread. `gpu_metrics` is a list of metrics, or True for the default list.
+
+    `tape` names a folder for a tape, which is a log of every call that NCCL makes to the plugin.
     """
     if isinstance(command, str) or not command or not command[0]:
         raise Error("name a command and its arguments, as in: nccl-prof run -- python train.py")
@@ -276,9 +281,9 @@ def run(
         observer.watch_for_hangs(environment.get("NCCL_PROF_RUN"), timeout_ns, on_hang)
     summary = problem = None
     try:
-        launch = forward(list(command), environment, our_variables, warn)
+        full_command = forward(list(command), environment, our_variables, warn)
         with observer.running():
-            status = supervise(launch, environment, observer)
+            status = supervise(full_command, environment, observer)
     except OSError as error:
         status = (
             _STATUS_NOT_FOUND if isinstance(error, FileNotFoundError) else _STATUS_NOT_EXECUTABLE
@@ -300,7 +305,7 @@ def run(
     if is_new and rank_info is None:
         with contextlib.suppress(OSError):
             trace.rmdir()  # Only if it is empty.
-    taped = tape_folder and taping.finish(tape_folder, is_alone=rank_info is None)
-    if tape_folder and is_leader and not taped:
+    has_tape = tape_folder and taping.finish(tape_folder, is_alone=rank_info is None)
+    if tape_folder and is_leader and not has_tape:
         warn(f"there is no tape in {tape_folder}: NCCL never loaded the recorder.")
-    return RunResult(status, trace, summary, problem, tape_folder if taped else None)
+    return RunResult(status, trace, summary, problem, tape_folder if has_tape else None)

@@ -67,7 +67,10 @@ def _extended(export_list: str, names: list[str]) -> str:
 
 
 def _components(arguments: list[str]) -> Iterator[tuple[int, Scan]]:
-    """Yield the start and the options of each component. A heterogeneous job has several."""
+    """Yield the start and the options of each component of srun's command line.
+
+    A heterogeneous job has several components, which are separated by ":".
+    """
     start = 0
     while True:
         scan = scan_options(arguments, start, SYNTAX)

@@ -1,7 +1,8 @@
 """Takes the Python and native stacks of this host's ranks with py-spy, when the job seems hung.
 
-The `run` that watches the job writes a request into the trace's folder. Every other `run` of the
-job looks for that file, and the first to see it on each host answers for the whole host.
+Inside a launcher, each rank has its own `nccl-prof run` process. The one that watches for hangs
+writes a request file into the trace's folder. All the others poll for that file, and the first to
+see it on each host takes the stacks of the whole host.
 """
 
 import contextlib
@@ -26,10 +27,11 @@ from nccl_prof.launch.processes import Watch, process_tree, stat_fields, traced_
 from nccl_prof.reader.call_sites import Frame
 from nccl_prof.reader.process_records import ProcessRecords, Stack, write_records
 
-_REQUEST = "stacks-wanted"
-_LOOK_SECONDS = 1.0
-_PY_SPY_SECONDS = 20
-_MAX_AT_ONCE = 8
+_REQUEST = "stacks-wanted"  # The request file's name.
+_POLL_SECONDS = 1.0
+_PY_SPY_TIMEOUT_SECONDS = 20
+_MAX_PARALLEL_DUMPS = 8
+# Of each process, only this many threads are stored, and this many innermost frames of each.
 _MAX_THREADS, _MAX_FRAMES = 32, 128
 NO_PY_SPY = "py-spy is not installed. Install it with `pip install py-spy`."
 PTRACE_DENIED = (
@@ -56,7 +58,7 @@ _THREADS = TypeAdapter(list[_SpyThread])
 
 
 def _py_spy() -> str | None:
-    # The extra installs it beside this Python, which need not be on PATH.
+    # pip installs it beside this Python, which need not be on PATH.
     return shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
 
 
@@ -89,21 +91,21 @@ def _dump(program: str, pid: int, mode: str) -> list[list[Frame]] | str:
     """Return each thread's frames with the main thread's first, or else why there are none."""
     command = [program, "dump", "--pid", str(pid), "--json", "--full-filenames", mode]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_SECONDS
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_TIMEOUT_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"py-spy failed: {error}"
-    if done.returncode != 0:
-        said = done.stderr.decode(errors="replace").strip()
-        is_denied = "permission denied" in said.lower() or "not permitted" in said.lower()
+    if result.returncode != 0:
+        stderr = result.stderr.decode(errors="replace").strip()
+        is_denied = "permission denied" in stderr.lower() or "not permitted" in stderr.lower()
         return (
             PTRACE_DENIED
             if is_denied
-            else f"py-spy failed: {said.partition(chr(10))[0][:200].rstrip('.')}."
+            else f"py-spy failed: {stderr.partition(chr(10))[0][:200].rstrip('.')}."
         )
     try:
-        threads = _THREADS.validate_json(done.stdout)
+        threads = _THREADS.validate_json(result.stdout)
     except ValidationError:
         return "py-spy printed something that is not a stack."
     threads.sort(key=lambda each: (each.os_thread_id != pid, each.thread_name != "MainThread"))
@@ -132,25 +134,25 @@ class StackTaker(Watch):
     def __init__(self, trace: Path, job_processes: Callable[[], list[int]]) -> None:
         super().__init__()
         self._trace, self._job_processes = trace, job_processes
-        self._lock, self._answered = threading.Lock(), self._request()
+        self._lock, self._answered_request = threading.Lock(), self._latest_request()
 
     def _ranks(self) -> list[int]:
-        """Return the processes that write the trace, and those of our job that may yet do so."""
+        """Return the pids of the processes that write the trace, or that may yet do so."""
         # A file may be an old one whose process id has been reused, so the plugin must be loaded.
         pids = {p for p in traced_pids(self._trace) if plugin_path().name in _read_proc(p, "maps")}
-        seen = set(map(_launcher_rank, pids)) | {None}
+        seen_ranks = set(map(_launcher_rank, pids)) | {None}
         # A rank's own helpers, such as its data loaders, inherit its rank and come after it.
         for pid in self._job_processes():
-            if (rank := _launcher_rank(pid)) in seen:
+            if (rank := _launcher_rank(pid)) in seen_ranks:
                 continue
             if nccl_library.is_loaded_in(pid) and not _is_launcher(pid):
                 pids.add(pid)
-                seen.add(rank)
+                seen_ranks.add(rank)
         return sorted(pids)
 
     def take(self) -> list[Stack]:
         """Take the stacks, and store them if the trace's folder allows."""
-        with ThreadPoolExecutor(_MAX_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_MAX_PARALLEL_DUMPS) as pool:
             stacks = list(pool.map(take_stack, self._ranks()))
         if stacks:
             with contextlib.suppress(OSError):
@@ -158,7 +160,7 @@ class StackTaker(Watch):
                 write_records(records, self._trace, "stacks")
         return stacks
 
-    def _request(self) -> int | None:
+    def _latest_request(self) -> int | None:
         """Return the time of the latest request, by the clock of the folder's file system."""
         try:
             return (self._trace / _REQUEST).lstat().st_mtime_ns
@@ -166,25 +168,29 @@ class StackTaker(Watch):
             return None
 
     def _claim(self, request: int | None) -> bool:
-        """Tell whether we are the first on this host to answer a request."""
-        self._answered, self._claimed = request, socket.socket(socket.AF_UNIX)
-        # An abstract address belongs to one host, leaves no file, and is freed when we end.
+        """Claim a request for this host. Return False if another process here already has."""
+        self._answered_request, self._claim_socket = request, socket.socket(socket.AF_UNIX)
+        # The socket is a lock, since only one process can bind its address. An abstract address
+        # belongs to one host, leaves no file, and is freed when we end.
         with contextlib.suppress(OSError):
-            self._claimed.bind(
+            self._claim_socket.bind(
                 f"\0nccl-prof-stacks-{os.getuid()}-{socket.gethostname()[:48]}-{request}"
             )
             return True
         return False
 
     def ask_other_hosts(self) -> None:
+        """Write a request for stacks, and claim it here. The caller takes this host's stacks."""
         with self._lock, contextlib.suppress(OSError):
             with atomic_write(self._trace / _REQUEST) as draft:
                 draft.touch()
-            self._claim(self._request())
+            self._claim(self._latest_request())
 
     def run(self) -> None:
-        while not self.ended.wait(_LOOK_SECONDS):
+        while not self.ended.wait(_POLL_SECONDS):
             with self._lock:
-                is_ours = (request := self._request()) != self._answered and self._claim(request)
+                is_ours = (
+                    request := self._latest_request()
+                ) != self._answered_request and self._claim(request)
             if is_ours:
                 self.take()

@@ -1,4 +1,8 @@
-"""Runs a job as our child, with the same signals and exit status that it would have without us."""
+"""Runs a job as our child, with the same signals and exit status that it would have without us.
+
+Some signals reach the job directly, and must not be passed on a second time. `witnesses.py` finds
+out who else got a signal, and `relay.py` decides from that whether to pass it on.
+"""
 
 import contextlib
 import errno
@@ -31,21 +35,23 @@ _PASSED_ON = {
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 }
 _WATCHED = _PASSED_ON | {signal.SIGCHLD}
+# The longest wait for a signal. It is shorter while the relay is holding one, to pass that on in
+# time.
 _TICK_SECONDS = 0.2
 _TICK_WHILE_HOLDING_SECONDS = 0.02
 
 
 class Observer(Protocol):
-    """Is told what happens to the job. Its methods must return quickly."""
+    """Receives news of the job from `supervise`. Its methods must return quickly."""
 
     def tick(self, pid: int) -> None:
-        """Take the job's process id. This is called a few times a second."""
+        """Do any periodic work. This is called a few times a second, with the job's pid."""
 
     def signalled(self, number: int) -> None:
-        """Take a signal that was sent to us for the job."""
+        """Note a signal that was sent to us for the job."""
 
     def ended(self, pid: int, wait_status: int) -> None:
-        """Take what `waitpid` gave for the job."""
+        """Note that the job has ended, with the status that `waitpid` gave."""
 
 
 def _spawn(command: list[str], environment: Mapping[str, str], blocked: Iterable[int]) -> int:

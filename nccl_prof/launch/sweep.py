@@ -24,10 +24,10 @@ from nccl_base.extras import CUDA_EXTRAS, require
 FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "SendRecv")
 _ELEMENT_BYTES = 4
 _ROOT = 0
-_SPLIT_BY_RANK = ("AllGather", "ReduceScatter")
+_SPLIT_BY_RANK = ("AllGather", "ReduceScatter")  # For these, NCCL's `count` is one rank's part.
 # Inputs repeat with this period. It is small, so float32 sums over thousands of ranks are exact.
 _PATTERN_LENGTH = 251
-_ID_WAIT_SECONDS = 120
+_ID_WAIT_SECONDS = 120  # How long a process waits for NCCL's unique id from rank 0.
 
 # What ranks need in order to share a GPU. Each is left alone if the user has set it.
 _GPU_SHARING_SETTINGS = {
@@ -41,7 +41,7 @@ _THREAD_SHARING_SETTINGS = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",
     "CUDA_MODULE_LOADING": "EAGER",
 }
-_FIRST_NCCL_WITH_SHARED_THREADS = 23000
+_FIRST_NCCL_WITH_SHARED_THREADS = 23000  # This is 2.30.0, as ncclGetVersion gives it.
 
 # This kernel holds a stream until the host has queued every call, so the events time only the GPU.
 _DELAY_KERNEL = """
@@ -50,7 +50,7 @@ extern "C" __global__ void wait_ns(long long ns) {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(began));
   do { asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); } while (now - began < ns);
 }"""
-_DELAY_NS_PER_CALL = 100_000
+_DELAY_NS_PER_CALL = 100_000  # The time that the host is allowed for queueing each call.
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ def element_count(func: str, size: int, n_ranks: int) -> int:
 
 
 def _input(rank: int, start: int, count: int) -> Any:
+    """Return `count` elements of a rank's send buffer, from element `start` on."""
     return ((np.arange(start, start + count) + rank) % _PATTERN_LENGTH).astype(np.float32)
 
 
@@ -144,7 +145,8 @@ class _Rank:
         self._cupy, self._plan, self._rank = cupy, plan, rank
         cupy.cuda.Device(device).use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        # Allocating or compiling while another rank's kernel waits on this GPU would deadlock.
+        # Allocate and compile now. Later, another rank's kernel may be waiting on this GPU, and
+        # either would deadlock.
         length = max(max(plan.sizes) // _ELEMENT_BYTES, plan.n_ranks)
         self._send = cupy.asarray(_input(rank, 0, length))
         self._recv = cupy.empty_like(self._send)
@@ -179,6 +181,7 @@ class _Rank:
         plan, stream = self._plan, self._stream
         count = element_count(func, size, plan.n_ranks)
         expected = expected_output(func, count, self._rank, plan.n_ranks)
+        # These bytes are NaN as float32, so an earlier result cannot pass for this call's.
         self._recv.data.memset_async(0xFF, self._recv.nbytes, stream)
         self._call(comm, func, count)
         stream.synchronize()

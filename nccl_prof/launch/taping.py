@@ -1,4 +1,8 @@
-"""Prepares the folder for `run --tape`, and compresses the tape when the job has ended."""
+"""Prepares the folder for `run --tape`, and compresses the tape when the job has ended.
+
+A *tape* is a log of every call that NCCL makes to the plugin. It is a folder with one JSON lines
+file for each process, and `nccl-prof replay` turns it into a trace.
+"""
 
 import contextlib
 import os
@@ -33,6 +37,7 @@ def prepare(folder: Path, is_alone: bool) -> dict[str, str]:
 
 
 def _writer_is_running(file: Path) -> bool:
+    """Tell whether the process whose pid is in the file's name still runs on this host."""
     pid = file.stem.split("-")[1]
     return os.path.exists(f"/proc/{pid}")  # noqa: PTH110 (it never raises)
 

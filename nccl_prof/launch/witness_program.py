@@ -14,10 +14,11 @@ sys.path[:] = filter(None, sys.path)
 import os
 import signal
 
-_SOCKET = 1
+_SOCKET = 1  # The descriptor of standard output.
 
 
 def _take_signals(parent: int) -> set[int]:
+    """Consume and return the pending signals, except the SIGCONT by which the parent wakes us."""
     numbers = set()
     while received := signal.sigtimedwait(signal.valid_signals(), 0):
         is_wake_up = received.si_signo == signal.SIGCONT and received.si_pid == parent
@@ -29,7 +30,7 @@ def _take_signals(parent: int) -> set[int]:
 def main() -> None:
     parent = os.getppid()
     while os.read(_SOCKET, 64):
-        # The first byte is no signal. An empty message would mean the end of the stream.
+        # The leading 0 is padding, since an empty message would mean the end of the stream.
         os.write(_SOCKET, bytes([0, *_take_signals(parent)]))
 
 

@@ -77,7 +77,7 @@ class _Witness:
         except OSError:
             self.close()
             return set()
-        return set(answer[1:])
+        return set(answer[1:])  # The first byte is padding.
 
     def _receive(self, timeout_seconds: float) -> bytes:
         self._socket.settimeout(timeout_seconds)

@@ -73,7 +73,11 @@ class _Conditions:
 
 
 def _skip_wrappers(command: list[str], index: int, conditions: _Conditions) -> int:
-    """Return the position of the first program, from `index` on, that is not a known wrapper."""
+    """Return the position of the first program, from `index` on, that is not a known wrapper.
+
+    A wrapper with an unknown option counts as such a program. What each `env` on the way does is
+    applied to `conditions`.
+    """
     while index < len(command) and (name := PurePath(command[index]).name) in _WRAPPERS:
         scan = scan_options(command, index + 1, _WRAPPERS[name].syntax)
         if any(option.name is None for option in scan.options):
