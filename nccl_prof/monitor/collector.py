@@ -24,9 +24,10 @@ from nccl_prof.diagnosis.registry import KINDS
 from nccl_prof.monitor.host_counters import HostCounts, HostSeries
 from nccl_prof.reader.survey import Survey
 
-# These kinds name a culprit. The others name nobody, or whole stages and rings.
+# Findings of these kinds blame particular ranks. The others blame nobody, or whole pipeline stages
+# and rings.
 _KINDS_WITH_CULPRITS = ("hang", "mismatch", "straggler", "slow_link")
-MAX_NAMED_HOSTS = 64
+MAX_NAMED_HOSTS = 64  # A job exports at most this many series of `host_findings`.
 _BUCKET_LABELS = [*(f"{bound_ns / 1e9:g}" for bound_ns in BOUNDS_NS), "+Inf"]
 _PREFIX = "nccl_prof_"
 _METRICS = {
@@ -81,11 +82,13 @@ class JobMetrics:
     """Holds a job's values at one moment. Nothing changes them, so any thread may read them."""
 
     labels: JobLabels
-    series: dict[tuple[str, str], Series]
-    n_lost: Mapping[str, int]
+    series: dict[tuple[str, str], Series]  # By communicator name and operation.
+    n_lost: Mapping[str, int]  # Operations that could not be recorded, by reason.
     gauges: dict[str, float]
     findings: list[Finding]
-    # Only the monitor gives these two. The first then replaces the counters in `series`.
+    # Only the `monitor` command fills in these two. `by_host` then replaces the counters in
+    # `series`. `bandwidths` is in bytes a second, by host and family of communicators (such as
+    # "tp").
     by_host: dict[HostSeries, HostCounts] | None = None
     bandwidths: dict[tuple[str, str], float] = field(default_factory=dict)
 
@@ -172,6 +175,8 @@ def _label_value(name: str) -> str:
 
 @dataclass(eq=False)
 class JobCollector(Collector):
+    """Gives Prometheus the latest metrics of every job, each time that it scrapes."""
+
     jobs: list[JobMetrics]  # The monitor replaces this list, and never changes it in place.
 
     def collect(self) -> list[Metric]:

@@ -1,7 +1,8 @@
-"""Finds trace folders below the monitor's own, and changes them without following links.
+"""Finds the trace folders below the monitor's root folder, and changes them safely.
 
-The monitor may run as root, in folders that any user can write to. So it opens a folder one name
-at a time from its own, and then works through that descriptor.
+The monitor may run as the root user, in folders that any user can write to, so it must not follow
+symbolic links. It opens a folder one path component at a time from the root folder, and then works
+through that descriptor.
 """
 
 import os
@@ -17,8 +18,9 @@ from nccl_prof import _format
 from nccl_prof.reader.files import stream_name
 from nccl_prof.summaries.files import SummaryFile
 
-MAX_DEPTH = 6
-# A folder's time may be this coarse, so a listing that was made any sooner after it may be stale.
+MAX_DEPTH = 6  # Folders are searched down to this many levels below the root folder.
+# A file system may store modification times this coarsely. If a folder is listed within this time
+# of a change, a second change may leave its time the same, so that listing is not reused.
 _TIME_STEP_NS = 2 * 10**9
 _WRITTEN_BY_PLUGIN = re.compile(r".+-\d+-[0-9a-f]{16}\.(\d{6,}|reserve)\.ncclprof", re.DOTALL)
 _WRITTEN_BY_RUN = re.compile(r".+-(stacks|exits-\w+)\.processes\.json|stacks-wanted", re.DOTALL)
@@ -28,7 +30,7 @@ _WRITTEN_BY_RUN = re.compile(r".+-(stacks|exits-\w+)\.processes\.json|stacks-wan
 class Listing:
     """Holds what one folder itself contains. Links are left out."""
 
-    # Each process's files have one name, with different endings.
+    # A stream is the trace files of one process. Its key is the name that they all begin with.
     streams: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
     summaries: list[SummaryFile] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)
@@ -90,7 +92,8 @@ class Tree:
     def delete_trace(self, folder: Path, names: list[str]) -> None:
         """Delete those of these files that the plugin wrote.
 
-        If no trace is then left in the folder, the files that `run` wrote there go too.
+        If no trace is then left in the folder, the files that `nccl-prof run` wrote are deleted
+        too.
         """
         with self.opened(folder) as safe:
             for name in filter(_WRITTEN_BY_PLUGIN.fullmatch, names):
@@ -104,6 +107,10 @@ class Tree:
 
 
 def _begins_as_a_trace(file: Path) -> bool:
+    """Tell whether a file starts with the trace format's magic bytes, or is an unused reserve.
+
+    A reserve file is space that the plugin sets aside. It holds only zeros until the disk is full.
+    """
     descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         start = os.read(descriptor, len(_format.MAGIC))
@@ -113,6 +120,7 @@ def _begins_as_a_trace(file: Path) -> bool:
 
 
 def last_modified_ns(files: list[Path]) -> int:
+    """Return the latest modification time of these files, or 0 if none exists."""
     times_ns = [0]
     for file in files:
         with suppress(FileNotFoundError):

@@ -1,4 +1,14 @@
-"""Follows one job for the monitor: it counts, diagnoses, and saves summaries with a checkpoint."""
+"""Follows one job for the monitor: it counts operations, diagnoses, and prepares summaries.
+
+A *look* is one poll of the job's trace. A *summary* is a Parquet file of sums for each interval of
+time, which outlives the trace. It also holds a *checkpoint*, from which a restarted monitor goes
+on.
+
+A *worker* is one GPU in one process, and a *member* is one rank of one communicator. The reader's
+*survey* lists them, and its *index* numbers them. Both are made anew when a process or a
+communicator appears. A *family* is a set of communicators that do the same work for different
+ranks, such as all the tensor-parallel groups.
+"""
 
 import time
 from collections.abc import Callable
@@ -29,30 +39,32 @@ from nccl_prof.summaries.intervals import Intervals, Member
 
 # Every look checks for a hang. Slowdowns cost more to find, and are looked for this often.
 _DIAGNOSIS_SECONDS = 30
-# A node can tell these from its own ranks. Any other hang may have begun on another node.
+# These causes of a hang can be seen from one node's ranks. Any other may have begun on another
+# node.
 _LOCAL_CAUSES = ("absent", "mismatch", "deadlock")
-# A file is rewritten at each look, so it is finished once it has this many rows or intervals.
+# The current summary file is rewritten whole at each save, so a new one is begun at about this
+# size.
 _ROWS_PER_FILE, _INTERVALS_PER_FILE = 5000, 60
-_MAX_TOLD = 1000
+_MAX_TOLD = 1000  # About this many reported findings are remembered, so as not to repeat them.
 
 
 @dataclass
 class Checkpoint:
-    """Holds what a monitor needs to go on with a job, as JSON can hold it."""
+    """Holds what a restarted monitor needs to go on with a job, in values that JSON can store."""
 
     streams: list[str]  # The names that the files of the job's processes begin with.
-    position: dict[str, Any] = field(default_factory=dict)
+    position: dict[str, Any] = field(default_factory=dict)  # How far the trace has been read.
     metrics: list[Any] = field(default_factory=list)
     host_counters: list[Any] = field(default_factory=list)
     n_lost: dict[str, dict[str, int]] = field(default_factory=dict)
-    families: dict[str, str] = field(default_factory=dict)  # These are by communicator.
+    families: dict[str, str] = field(default_factory=dict)  # By communicator name.
     told: list[str] = field(default_factory=list)  # The keys of the findings that were reported.
-    takes_turns: bool = False
-    modified_ns: int = 0  # The files' latest time, when they had been read this far.
+    takes_turns: bool = False  # The job's ranks take turns on a shared GPU.
+    modified_ns: int = 0  # The trace's latest modification time, when it had been read this far.
 
 
 def _key_of(finding: Finding) -> str:
-    """Return what stays the same for as long as a finding lasts."""
+    """Return a key that identifies a finding, and stays the same for as long as it lasts."""
     call = (
         [finding.evidence.get(name) for name in ("comm", "seq")] if finding.kind == "hang" else []
     )
@@ -60,6 +72,7 @@ def _key_of(finding: Finding) -> str:
 
 
 def _seen_from_one_node(hang: Finding) -> Finding:
+    """Remove the blame from a hang if its real cause may be on a node whose files we lack."""
     if hang.cause in _LOCAL_CAUSES:
         return hang
     return replace(
@@ -77,7 +90,7 @@ def _seen_from_one_node(hang: Finding) -> Finding:
 
 
 def _shared_run(survey: Survey) -> str:
-    """Return an id that the monitors of all of a job's nodes work out alike."""
+    """Return an id for the job, which the monitors on all of its nodes compute alike."""
     first, comms = survey.chosen.processes[0].first, survey.topology.comms
     launch = first.text("job_id"), first.text("run_id"), first.number("attempt")
     # Only a communicator of all ranks has the same id on every node.
@@ -86,6 +99,11 @@ def _shared_run(survey: Survey) -> str:
 
 
 class FollowedJob:
+    """Reads one job's trace as it grows, and keeps its metrics, diagnosis and summary rows.
+
+    `series` is the name that the job's summary files begin with.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -112,13 +130,15 @@ class FollowedJob:
         self._by_host.add_json(checkpoint.host_counters)
         self.intervals = Intervals()
         self._index: MemberIndex | None = None
-        self._member_numbers: dict[str, int] = {}  # These are places in `intervals.members`.
-        self._members: list[Member] = []  # These are those of the present index.
-        self._findings: dict[str, dict[str, Any]] = {}  # Those that the present file holds.
-        self._slow = make_diagnosis([], [])
+        self._member_numbers: dict[
+            str, int
+        ] = {}  # By member key: its place in `intervals.members`.
+        self._members: list[Member] = []  # The members of the current index, in its order.
+        self._findings: dict[str, dict[str, Any]] = {}  # Those of the current summary file, by key.
+        self._last_full_diagnosis = make_diagnosis([], [])
         self._step_ns: int | None = None
         self._diagnosed_at = -np.inf
-        self.state, self.diagnosis = "running", self._slow
+        self.state, self.diagnosis = "running", self._last_full_diagnosis
         self.metrics: JobMetrics | None = None
 
     @property
@@ -126,20 +146,23 @@ class FollowedJob:
         return self._live.follower.pipeline.survey
 
     def _start_index(self, index: MemberIndex) -> None:
+        """Switch to a new index. A member that was known before keeps its number and its stage."""
         self._index, self._members, numbers = index, [], []
         n_recorded, members = np.bincount(index.comm).tolist(), self.intervals.members
-        for context, at in self._survey.member_ids.items():
+        for context, member_id in self._survey.member_ids.items():
             number = self._member_numbers.setdefault(member_key(context), len(members))
-            name, size = index.comm_name[at.comm], index.comm_size[at.comm]
+            name, size = index.comm_name[member_id.comm], index.comm_size[member_id.comm]
             member = Member(
-                index.host[at.worker],
-                index.gpu_uuid[at.worker],
-                index.world_rank[at.worker],
+                index.host[member_id.worker],
+                index.gpu_uuid[member_id.worker],
+                index.world_rank[member_id.worker],
                 name,
                 size,
-                has_all_ranks=n_recorded[at.comm] >= size,
+                has_all_ranks=n_recorded[member_id.comm] >= size,
                 family=self._checkpoint.families.get(name) or family_of(name, size),
             )
+            # For a new member the slice is empty, so the loop does nothing and the assignment
+            # appends.
             for old in members[number : number + 1]:
                 member.stage, member.kernels_per_step = old.stage, old.kernels_per_step
             members[number : number + 1] = [member]
@@ -150,17 +173,18 @@ class FollowedJob:
         self.intervals.start_index(index, numbers, to_unix_ns)
 
     def _count(self, window: Window, is_new: Array, kernels: KernelSummary | None) -> None:
+        """Add a window's new operations to the summary rows and to the counters by host."""
         if window.index is not self._index:
             self._start_index(window.index)
         if not self._checkpoint.families and is_new.any():
             # The counters' labels need the families, so these are learnt as soon as they can be.
-            self._learn(self._live.account())
+            self._learn_layout(self._live.account())
         self.intervals.add(window, is_new, kernels)
         first_member = groups.first_rows(window.index.comm).tolist()
         self._by_host.add(window, is_new, [self._members[each].family for each in first_member])
 
-    def _learn(self, account: Account) -> None:
-        """Note the communicators' families, and each rank's stage and length of step."""
+    def _learn_layout(self, account: Account) -> None:
+        """Note each communicator's family, and each rank's pipeline stage and kernels per step."""
         index, families, cells = account.index, self._checkpoint.families, account.ledger.cells
         self._checkpoint.takes_turns |= account.turn_ns > 0
         if account.source == Source.NONE or len(cells) == 0:
@@ -178,31 +202,36 @@ class FollowedJob:
             member.kernels_per_step = n_kernels[worker] or member.kernels_per_step
 
     def _diagnose(self, facts: TraceFacts) -> Diagnosis:
+        """Check for a hang now, and combine the result with the latest search for slowdowns."""
         has_ended = self.state != "running"
         if has_ended or time.monotonic() - self._diagnosed_at >= _DIAGNOSIS_SECONDS:
-            self._slow, account = self._live.diagnose(facts)
+            self._last_full_diagnosis, account = self._live.diagnose(facts)
             if account is not None:
-                self._learn(account)
+                self._learn_layout(account)
                 self._step_ns, self._diagnosed_at = account.latest_step_ns, time.monotonic()
         # Once a job has ended, even a short wait may show which rank failed first.
         hung = examine(facts, None if has_ended else self._hang_timeout_ns, is_final=False)
         hangs = hung.findings
         if hangs and not facts.index.has_all_ranks:
             hangs = list({_key_of(each): each for each in map(_seen_from_one_node, hangs)}.values())
-        slow = self._slow
+        full = self._last_full_diagnosis
         # A monitor on each node always lacks the other nodes' ranks.
-        others = [f for f in slow.findings if f.kind != "hang" and f.cause != "missing_ranks"]
-        findings, all_clear = hangs + others, slow.all_clear and not hangs
-        return replace(slow, findings=findings, all_clear=all_clear, last_calls=hung.last_calls)
+        others = [f for f in full.findings if f.kind != "hang" and f.cause != "missing_ranks"]
+        findings, all_clear = hangs + others, full.all_clear and not hangs
+        return replace(full, findings=findings, all_clear=all_clear, last_calls=hung.last_calls)
 
     def look(self, has_stopped: bool) -> list[Finding]:
-        """Read what is new, and return the findings that have not been reported before."""
+        """Read what is new, and return the findings that have not been reported before.
+
+        `has_stopped` says that the files are so old that the job must have ended.
+        """
         live = self._live
         facts = live.look(has_stopped)
         self.state = "running"
         if facts.metadata.has_exited or live.has_stopped:
             self.state = "exited" if facts.metadata.has_exited else "killed"
         for worker, n_lost in live.new_losses(facts).items():
+            # Losses are known only by worker, so they are counted under its first member.
             for member in np.flatnonzero(facts.index.worker == worker)[:1].tolist():
                 self.intervals.add_losses(member, n_lost)
         self.diagnosis = self._diagnose(facts)
@@ -225,6 +254,7 @@ class FollowedJob:
         return new
 
     def to_save(self, modified_ns: int) -> tuple[Header, Checkpoint]:
+        """Return the header and the checkpoint for the job's current summary file."""
         assert self.metrics is not None, "`look` must be called first"
         is_whole = self._live.follower.pipeline.index.has_all_ranks
         header = Header(
@@ -247,7 +277,7 @@ class FollowedJob:
         return header, checkpoint
 
     def finish_file_if_full(self) -> bool:
-        """Forget the rows that have been saved if there are many, and tell whether there were."""
+        """If the summary that was just saved is full, drop its rows from memory and return True."""
         n_intervals = self.intervals.n_intervals
         is_large = len(self.intervals) >= _ROWS_PER_FILE and n_intervals > 1
         if is_full := is_large or n_intervals > _INTERVALS_PER_FILE:

@@ -1,4 +1,9 @@
-"""Keeps up with a running job, for `top`, the hang watch and the exported metrics."""
+"""Keeps up with a running job, for `top`, the hang watch and the exported metrics.
+
+A *look* is one poll of the trace. The trace is read in *windows*, each of which holds the
+operations of all ranks for one period. A window has *settled* once later records cannot change it.
+The operations that are not in a settled window yet form the *preview*.
+"""
 
 import copy
 from collections.abc import Callable
@@ -16,11 +21,15 @@ from nccl_prof.reader.selection import Selection
 
 @dataclass(frozen=True)
 class Look:
-    facts: TraceFacts  # These include the preview.
+    """The result of one look at a running job."""
+
+    facts: TraceFacts  # Its activity includes the preview. Its totals are of the preview alone.
     preview: Window  # The newest operations, which a later window will have again.
 
 
 class LiveJob:
+    """Follows a growing trace, and keeps track of each rank's latest activity."""
+
     def __init__(self, follower: Follower) -> None:
         self.follower = follower
         self._activity: Activity | None = None
@@ -36,6 +45,8 @@ class LiveJob:
         assert self._activity is not None, "a follower's first look gives a window"
         pipeline = self.follower.pipeline
         preview, totals = pipeline.preview(), Totals()
+        # The preview's operations will come again, so they are added to a copy. It shares the
+        # index.
         activity = copy.deepcopy(self._activity, {id(pipeline.index): pipeline.index})
         update(activity, preview)
         update(totals, preview)
@@ -43,5 +54,8 @@ class LiveJob:
 
 
 def end_of_job(path: Path, history_ns: int, run_id: str | None = None) -> LiveJob:
-    """Follow only a job's recent past. A look that comes later than that skips to the end."""
+    """Follow only the last `history_ns` of a job.
+
+    If more time than that passes between two looks, the second one skips ahead in the trace.
+    """
     return LiveJob(Follower(path, Selection(history_ns, run_id=run_id), history_ns, may_skip=True))

@@ -1,4 +1,9 @@
-"""Counts a running job's operations as they settle, and diagnoses its recent past."""
+"""Counts a running job's operations as they settle, and diagnoses its recent past.
+
+The trace is read in *windows*, each of which holds the operations of all ranks for one period. An
+operation has *settled* once it is in a window that later records cannot change. Until then it is in
+the *preview*. An *accumulator* is an analysis that takes in one window after another.
+"""
 
 import copy
 import time
@@ -38,14 +43,16 @@ class _Period:
     index: MemberIndex
     totals: Totals
     diagnoser: Diagnoser
-    is_first: bool  # It begins where the reading of its index did.
+    is_first: bool  # No earlier period has the same index.
 
 
-# It is given a window, a mark on the operations to count, and the window's kernels.
+# The callback gets a window, a mask of the operations to count, and the window's NCCL kernels.
 OnWindow = Callable[[Window, Array, KernelSummary | None], None]
 
 
 class LiveMetrics:
+    """Keeps a running job's counters and histograms, and what is needed to diagnose it."""
+
     def __init__(
         self,
         path: Path,
@@ -58,16 +65,24 @@ class LiveMetrics:
         hang_timeout_ns: int | None = None,
         on_window: OnWindow | None = None,
     ) -> None:
+        """Prepare to follow the trace at `path`, from `position` if one is given.
+
+        `run` chooses among the runs in the folder, and `names` renames communicators. `filters`
+        applies only to `metrics`.
+        """
         self.metrics, self._filters, self._on_window = Metrics(Condition()), filters, on_window
-        # These count lost operations, by stream and reason. The trace's own counts may fall, when
-        # the files that hold them are evicted.
+        # These count the operations that could not be recorded, by worker (one GPU in one process)
+        # and reason. The trace's own counts may fall, when the plugin deletes old files to save
+        # space.
         self.n_lost: dict[str, dict[str, int]] = defaultdict(dict)
         self.follower = Follower(
             path, selection, _HISTORY_NS, may_skip=False, run=run, names=names, position=position
         )
         self._job = LiveJob(self.follower)
         self._question = Question(Condition(), hang_timeout_ns, is_live=True)
-        # An accumulator cannot forget. So two run at once, and the older is dropped in turn.
+        # An accumulator cannot forget old windows. So two overlapping periods are kept, and the
+        # older one is diagnosed. When the newer is `_HISTORY_NS` long, the older is dropped and
+        # another begins.
         self._periods: list[_Period] = []
         self._last_writes: list[int] = []
         self._grew_at = time.monotonic()
@@ -96,16 +111,20 @@ class LiveMetrics:
             known = self.n_lost[f"{source.process.first.token('stream')}/{place}"]
             new[loss.worker] += max(loss.count - known.get(loss.reason, 0), 0)
             known[loss.reason] = max(loss.count, known.get(loss.reason, 0))
-        return +new
+        return +new  # This drops the zero counts.
 
     def lost_by_reason(self) -> Counter[str]:
         return sum(map(Counter, self.n_lost.values()), Counter[str]())
 
     def account(self) -> Account:
+        """Return what is known of the job's steps in the recent past."""
         return self._periods[0].diagnoser.account()
 
     def diagnose(self, facts: TraceFacts) -> tuple[Diagnosis, Account | None]:
-        """Diagnose the recent past. There is no account if the job has made no call in it."""
+        """Diagnose the recent past, and return the account of its steps too.
+
+        The account is None if the job made no call in that time.
+        """
         if facts.totals.n_ops == 0:
             return make_diagnosis([], []), None
         diagnoser, metadata = self._periods[0].diagnoser, copy.copy(facts.metadata)
@@ -115,6 +134,7 @@ class LiveMetrics:
         return diagnoser.result(record), record.account
 
     def _add(self, window: Window) -> None:
+        """Add a settled window to both periods and to the metrics. Begin a period if one is due."""
         periods = [period for period in self._periods if period.index is window.index]
         if not periods or periods[-1].totals.span.length_ns() >= _HISTORY_NS:
             diagnoser = Diagnoser(window.index, self._question)
@@ -127,8 +147,14 @@ class LiveMetrics:
         self._count(window, self.follower.is_new(window.ops) & window.ops.has_ended, summary)
 
     def _count(self, window: Window, is_new: Array, summary: list[Any]) -> None:
+        """Pass a window to the callback, and count its new operations that the filters allow."""
+
         def may_match(only: Condition) -> bool:
-            """Assume that steps will come. Say no to an exact size, so that near ones match too."""
+            """Guess whether any operation will match, since the rest of the trace is unknown.
+
+            The filters ask two things. Are there labelled steps? Assume so. Does any operation have
+            exactly the wanted size? Assume not, so that sizes close to it match too.
+            """
             return only.min_bytes is None
 
         if self._on_window is not None:

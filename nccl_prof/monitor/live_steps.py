@@ -10,19 +10,21 @@ from nccl_prof.reader.member_index import MemberIndex
 
 
 class LiveSteps(StepAccounting):
+    """Accounts for the time of each step, and repeats the diagnosis only after new kernels."""
+
     def __init__(self, index: MemberIndex) -> None:
         super().__init__(index, is_live=True)
         self._verdict: tuple[list[Finding], int | None] = [], None
-        self._has_news = False
+        self._has_new_kernels = False
 
     def add(self, summary: KernelSummary | None) -> None:
         super().add(summary)
-        self._has_news |= summary is not None
+        self._has_new_kernels |= summary is not None
 
     def verdict(self, facts: TraceFacts) -> tuple[list[Finding], int | None]:
-        """Return the findings, and the time of the latest steps if the job has steps."""
-        if self._has_news:
-            account, self._has_news = self.result(), False
+        """Return what slows the job, and the median time of its latest steps if it has steps."""
+        if self._has_new_kernels:
+            account, self._has_new_kernels = self.result(), False
             lost = explain_lost_time(account, facts, GpuEvidence(facts.index))
             findings = [with_places(each, facts) for each in lost.findings] if lost else []
             self._verdict = findings, account.latest_step_ns

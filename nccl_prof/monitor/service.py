@@ -1,6 +1,9 @@
 """Follows every job below a folder. docs/reference/monitor.md says what it does with them.
 
-A *job* is one run of one folder. Each process is given to a job once, by the name of its files.
+A *job* is one run in one trace folder. A *stream* is the files of one process, and is known by the
+name that they begin with. Each stream is assigned to a job once. A *look* is one poll of the files.
+A *summary* is a Parquet file of a job's sums, with a *checkpoint* from which a restarted monitor
+goes on. An *old* job is one that has exited or was killed.
 """
 
 import fcntl
@@ -25,8 +28,8 @@ from nccl_prof.reader.selection import last_segment
 from nccl_prof.reader.streams import Process, describe
 from nccl_prof.summaries import files as summaries
 
-# A job that has ended stays in the metrics for this long. One that ended longer ago is old news:
-# it is summarised, but nobody is told of its findings.
+# A job that has ended stays in the metrics for this long. One that ended longer ago is still
+# summarised, but its findings are not reported.
 _RECENT_NS = 15 * 60 * 10**9
 # Old jobs' files are looked at this often, to see if they have grown or may be deleted.
 _OLD_JOBS_SECONDS = 60
@@ -48,20 +51,28 @@ class News:
 
 @dataclass(eq=False)
 class _Job:
+    """What the monitor remembers of one job, even after it has stopped reading the job's trace."""
+
     folder: Path
-    series: str  # Its summaries have this name.
+    series: str  # The names of its summary files begin with this.
     streams: set[str]
-    file_number: int = 0  # The summary that it writes next.
+    file_number: int = 0  # The number of the summary file that the next save writes.
     saved: Path | None = None  # The summary with its latest checkpoint.
-    state: str = "running"  # That summary's state, and the time of the files that it covers.
-    modified_ns: int = 0
-    followed: FollowedJob | None = None
+    state: str = "running"  # One of running, exited and killed.
+    modified_ns: int = 0  # The trace's latest modification time, as of that checkpoint.
+    followed: FollowedJob | None = None  # This is None while the trace is not being read.
     metrics: JobMetrics | None = None
-    next_try: float = 0
+    next_try: float = 0  # This and the next are times of `time.monotonic`.
     next_save: float = 0
 
 
 class Monitor:
+    """Finds the jobs below `root`, follows them, and saves their summaries.
+
+    New findings go to `tell`. A job's trace is deleted `keep_ns` after its last write, or never if
+    that is None.
+    """
+
     def __init__(
         self,
         root: Path,
@@ -75,8 +86,9 @@ class Monitor:
         self._keep_ns, self._warn, self._tell = keep_ns, warn, tell
         self._jobs: dict[Path, list[_Job]] = {}  # These are by folder.
         self._warned: dict[Path, str] = {}
-        # These files had nothing to read yet, at these times.
-        self._put_off: dict[Path, int] = {}
+        # The streams that had nothing to read yet, by first file, with their modification time
+        # then. They are not read again until that changes.
+        self._postponed: dict[Path, int] = {}
         self._lock: int | None = None
         self._looked_at_old_jobs = -float("inf")
 
@@ -130,14 +142,14 @@ class Monitor:
         return jobs
 
     def _describe(self, files: list[Path]) -> Process | None:
-        """Describe a process from the end of its files, if that shows a communicator."""
+        """Describe a process from the end of its files. Return None if it has no communicator."""
         modified_ns, unreadable = last_modified_ns(files), list[Path]()
-        if self._put_off.get(files[0]) == modified_ns:
+        if self._postponed.get(files[0]) == modified_ns:
             return None
         try:
             parts = list(filter(None, (first_part(file, unreadable) for file in files)))
             if parts and (process := describe(last_segment(parts), is_live=True)).members:
-                self._put_off.pop(files[0], None)
+                self._postponed.pop(files[0], None)
                 return process
             # A file that has only just been made may end within its first block.
             starts = (read_bytes(file, 0, len(_format.MAGIC)) for file in unreadable)
@@ -145,32 +157,36 @@ class Monitor:
                 raise Error(f"{unreadable[0]} is damaged, or is not a trace.")
         except (Error, OSError) as error:
             self._warn_once(files[0], f"{error} It is left out.")
-        self._put_off[files[0]] = modified_ns
+        self._postponed[files[0]] = modified_ns
         return None
 
     def _find_jobs(self, folder: Path, listing: Listing) -> None:
         """Give each new process to the job that it belongs to, or to a new one."""
         jobs = self._jobs[folder]
         job_of = {name: job for job in jobs for name in job.streams}
-        new = listing.streams.keys() - job_of.keys()
-        names = {self._describe(listing.streams[name]): name for name in sorted(new)}
-        if not any(names):
+        new_streams = listing.streams.keys() - job_of.keys()
+        stream_of_process = {
+            self._describe(listing.streams[name]): name for name in sorted(new_streams)
+        }
+        if not any(stream_of_process):
             return
-        # The files of one job may arrive long after one another, so it may seem to have ended.
+        # One job's files may arrive far apart in time, so it may only seem to have ended. A new
+        # process can therefore join a recent job, as well as a running one.
         for job in jobs:
             if time.time_ns() - job.modified_ns < _RECENT_NS or job.state == "running":
                 own = sorted(job.streams & listing.streams.keys())
-                names |= {self._describe(listing.streams[name]): name for name in own}
-        for run in split_runs(list(filter(None, names))):
-            streams = sorted(names[process] for process in run.processes)
+                stream_of_process |= {self._describe(listing.streams[name]): name for name in own}
+        for run in split_runs(list(filter(None, stream_of_process))):
+            streams = sorted(stream_of_process[process] for process in run.processes)
             owner = next((job_of[name] for name in streams if name in job_of), None)
             if owner is None:
                 jobs.append(owner := _Job(folder, streams[0], set()))
-            if arrived := new.intersection(streams):
+            if arrived := new_streams.intersection(streams):
                 owner.streams |= arrived
                 owner.state, owner.next_save = "running", 0
 
     def _follow(self, job: _Job) -> FollowedJob:
+        """Start reading a job's trace, from its latest checkpoint if it has one."""
         checkpoint = Checkpoint([])
         if job.saved is not None:
             try:
@@ -205,7 +221,8 @@ class Monitor:
         if job.state != "running":
             job.followed = None
 
-    def _look_at(self, job: _Job, is_only_look: bool) -> None:
+    def _look_at_running(self, job: _Job, is_only_look: bool) -> None:
+        """Read what a running job has written, save its summary if due, and report new findings."""
         if not (files := self._files_of(job)):
             job.followed, job.state = None, "killed"  # Someone has deleted its trace.
             return
@@ -230,7 +247,7 @@ class Monitor:
                 self._tell(News(job.folder, metrics.labels, new, followed.diagnosis))
 
     def _look_at_old(self, job: _Job) -> None:
-        """Take up a job that has written again, or else delete its trace if that is due."""
+        """Resume an old job that has written again, or else delete its trace if that is due."""
         files = self._files_of(job)
         modified_ns = last_modified_ns(files)
         age_ns = time.time_ns() - modified_ns
@@ -242,33 +259,39 @@ class Monitor:
             self._tree.delete_trace(job.folder, [file.name for file in files])
 
     def look(self, is_only_look: bool = False) -> None:
-        """Look once at every job. With `is_only_look`, the files' times show which are killed."""
+        """Look once at every job.
+
+        Normally a job counts as killed once it has been seen to write nothing for `DEAD_NS`. With
+        `is_only_look` there will be no second look, so the age of its files decides that instead.
+        """
         if self._lock is None:
             self._take_lock()
         self._tree.refresh(self._warn_once)
         listings = {f: each for f, each in self._tree.listings.items() if each.streams}
         self._jobs = {folder: self._jobs[folder] for folder in self._jobs.keys() & listings.keys()}
-        has_old_turn = time.monotonic() - self._looked_at_old_jobs >= _OLD_JOBS_SECONDS
-        if has_old_turn:
+        are_old_jobs_due = time.monotonic() - self._looked_at_old_jobs >= _OLD_JOBS_SECONDS
+        if are_old_jobs_due:
             self._looked_at_old_jobs = time.monotonic()
-            gc.collect()  # The commands make Python's own collections rare, which suits short runs.
+            # The command line makes Python's garbage collections rare, which suits only short runs.
+            gc.collect()
         for folder, listing in listings.items():
             if folder not in self._jobs:
                 self._jobs[folder] = self._restore(folder, listing)
             self._find_jobs(folder, listing)
             for job in list(self._jobs[folder]):
-                self._try(job, has_old_turn, is_only_look)
+                self._try_job(job, are_old_jobs_due, is_only_look)
         jobs = (job for of_folder in self._jobs.values() for job in of_folder)
         self.collector.jobs = [job.metrics for job in jobs if job.metrics is not None]
 
-    def _try(self, job: _Job, has_old_turn: bool, is_only_look: bool) -> None:
+    def _try_job(self, job: _Job, are_old_jobs_due: bool, is_only_look: bool) -> None:
+        """Look at one job. If that fails, warn and leave the job alone for `_RETRY_SECONDS`."""
         if time.monotonic() < job.next_try:
             return
         try:
-            if job.state != "running" and has_old_turn:
+            if job.state != "running" and are_old_jobs_due:
                 self._look_at_old(job)
             if job.state == "running":
-                self._look_at(job, is_only_look)
+                self._look_at_running(job, is_only_look)
                 if job.state != "running":
                     self._look_at_old(job)
         except Exception as error:  # Whatever is wrong with one job must not stop the others.

@@ -1,4 +1,8 @@
-"""Watches a running job for `top`: its rates, its steps and any hang."""
+"""Watches a running job for `top`: its rates, its steps and any hang.
+
+"Window" has two meanings here. `window` and `window_ns` are the length of the recent past that a
+snapshot covers. A `Window` is one of the successive parts in which the trace is read.
+"""
 
 import os
 import time
@@ -19,11 +23,11 @@ from nccl_prof.reader.selection import Selection
 from nccl_prof.reader.workspace import Workspace
 from nccl_prof.reading import Reading
 
-_MIN_INTERVAL_NS = 100_000_000
+_MIN_INTERVAL_NS = 100_000_000  # A shorter interval between snapshots is raised to this.
 
 
 class _Recent:
-    """Holds the accumulators of the windows that have one index."""
+    """Holds the recent rates and steps. They restart when a process or communicator appears."""
 
     def __init__(self, index: MemberIndex, window_ns: int) -> None:
         self.rates, self.steps = RecentRates(index, window_ns), LiveSteps(index)
@@ -54,6 +58,7 @@ class _Top:
 
 
 def _snapshot_of_logs(path: Path, window_ns: int) -> Snapshot:
+    """Read another tool's logs, which cannot be followed as they grow, into one snapshot."""
     reading = Reading(path, Selection(), None, {}, Workspace())
     rates = RecentRates(reading.index, window_ns)
     facts = reading.read(rates)
