@@ -1,4 +1,10 @@
-"""Diagnoses the periods of a job whose trace has been evicted or deleted, from its summaries."""
+"""Diagnoses the periods of a job whose trace has been evicted or deleted, from its summaries.
+
+A trace's oldest files are *evicted* when the plugin deletes them to stay within its disk limit. The
+monitor's summaries remain, and give findings in two ways. *Recorded* findings are those that the
+monitor made at the time. *Judged* findings are made now by `Judge`, from the sums for each
+interval.
+"""
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -27,8 +33,8 @@ class Past:
 
     history: History
     findings: list[Finding]
-    is_judged: bool  # Otherwise it has only the findings that the monitor made at the time.
-    problems: list[str]
+    is_judged: bool  # If False, `findings` has only recorded findings.
+    problems: list[str]  # Why any files were left out.
 
 
 def _as_recorded(stored: dict[str, Any]) -> Finding:
@@ -38,23 +44,25 @@ def _as_recorded(stored: dict[str, Any]) -> Finding:
         f"{stored['advice']} The monitor last saw this at {format_date(stored['seen_unix_ns'])}."
     )
     evidence = {"source": "summaries", "seen_unix_ns": stored["seen_unix_ns"]}
-    # Its share was that of a minute or two, and not of the run.
+    # The stored `cost_share` is a share of a minute or two, and not of the run, so it is dropped.
     values |= {"evidence": evidence, "action": Action(stored["action"]), "cost_share": None}
     return replace(Finding(**values), advice=advice)
 
 
 def _is_the_same_fault(one: Finding, other: Finding) -> bool:
+    """Tell whether two findings are of one kind, and share a rank or both name none."""
     return one.kind == other.kind and (
         one.ranks == other.ranks or bool({*one.ranks} & {*other.ranks})
     )
 
 
 def _past_of(job: SummarisedJob, problems: list[str]) -> Past | None:
+    """Combine a job's judged and recorded findings. Return None if it has no history to read."""
     if (history := read_history(job, problems)) is None:
         return None
     with reading(job.files[-1]):
         recorded = [_as_recorded(each) for each in reversed(job.findings)]
-    # The monitor saw only a minute or two at a time, so the summaries' findings come first.
+    # The monitor saw only a minute or two at a time, so a judged finding wins over its own.
     judged = Judge(history).findings() if (is_judged := can_be_judged(job, history)) else []
     if is_judged and len(job.series) > 1:
         # To a monitor that sees only one node, a slow host looks like a slowdown of the whole job.
@@ -68,6 +76,7 @@ def _past_of(job: SummarisedJob, problems: list[str]) -> Past | None:
 
 
 def _coverage(past: Past, period: str) -> list[Coverage]:
+    """Say which kinds of fault the summaries were checked for, and which they cannot show."""
     checked = [_CHECKED] if past.is_judged else []
     others = [kind for kind in KINDS if not checked or kind not in _JUDGED_KINDS]
     what = "Anything else" if checked else "Faults"
@@ -110,14 +119,17 @@ def with_evicted_past(
     for old in past.findings:
         if old.kind == "data_quality" or (old.since_unix_ns or 0) >= first_unix_ns:
             continue
-        same = [place for place, each in enumerate(findings) if _is_the_same_fault(old, each)]
-        for place in same if old.since_unix_ns is not None else ():
+        same_fault_at = [
+            place for place, each in enumerate(findings) if _is_the_same_fault(old, each)
+        ]
+        for place in same_fault_at if old.since_unix_ns is not None else ():
             began = f"The summaries show that it began at {format_date(old.since_unix_ns or 0)}."
             advice = f"{findings[place].advice} {began}"
             findings[place] = replace(
                 findings[place], advice=advice, since_unix_ns=old.since_unix_ns
             )
-        if not same:
+        if not same_fault_at:
+            # It goes after the other faults, and before the findings about data quality.
             findings.insert(sum(each.kind != "data_quality" for each in findings), old)
     period = f"the time before {format_date(first_unix_ns)}"
     coverage = [*diagnosis.coverage, *_coverage(past, period)]

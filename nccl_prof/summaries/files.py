@@ -1,7 +1,9 @@
 """Writes and reads the Parquet files that hold summaries. See docs/reference/monitor.md.
 
-A file has some of one job's rows, as one monitor saw them. Its metadata also holds all that the
-monitor needs to go on from there, so one atomic write keeps the rows and that checkpoint in step.
+A file has some of one job's rows, as one monitor saw them. A row holds the sums for one interval of
+time and one *member*, which is one rank of one communicator. The file's metadata holds a `Header`
+and a *checkpoint*, which is all that a restarted monitor needs to go on. So one atomic write keeps
+the rows and the checkpoint consistent.
 """
 
 import errno
@@ -47,25 +49,31 @@ ORDER BY member, start_unix_ns
 
 @dataclass(frozen=True)
 class Header:
-    run: str  # This is the same on all the nodes of one job.
+    """Describes the job that a summary file belongs to."""
+
+    run: str  # The job's id, which is the same on all the nodes of one job.
     job_id: str
     folder: str  # The trace's folder, as the monitor saw it.
     began_unix_ns: int
     state: str  # One of running, exited and killed.
-    # Each has a finding's fields but for `evidence` and `victims`, and `seen_unix_ns`.
+    # Each has the fields of a `Finding` except `evidence` and `victims`. It also has `key`, which
+    # identifies it from file to file, and `seen_unix_ns`, when the monitor last saw it.
     findings: list[dict[str, Any]]
-    takes_turns: bool = False  # Its processes share a GPU, so their own times cannot be compared.
+    takes_turns: bool = False  # Its ranks take turns on a GPU, so their times cannot be compared.
     version: int = VERSION
 
 
 @dataclass(frozen=True, order=True)
 class SummaryFile:
+    """A summary file's path, and the two parts of its name, SERIES.NUMBER."""
+
     series: str  # One monitor's files for one job all have this name.
     number: int
     path: Path
 
     @classmethod
     def at(cls, path: Path) -> "SummaryFile | None":
+        """Parse a path's name. Return None if it is not the name of a summary."""
         found = _NAME.fullmatch(path.name)
         return found and cls(found["series"], int(found["number"]), path)
 
@@ -81,7 +89,7 @@ def _connection() -> Connection:
 
 
 def write(path: Path, header: Header, checkpoint: object, intervals: Intervals) -> None:
-    """Replace a file, or raise OSError and leave it as it was."""
+    """Write a summary file atomically. On failure, raise OSError and leave any old file intact."""
     members = [vars(each) | {"member": number} for number, each in enumerate(intervals.members)]
     parameters = {"members": json.dumps(members), "types": json.dumps([_MEMBER_TYPES])}
     metadata = {_HEADER_KEY: asdict(header), _CHECKPOINT_KEY: checkpoint}
@@ -96,6 +104,7 @@ def write(path: Path, header: Header, checkpoint: object, intervals: Intervals) 
                 parameters | {"run": header.run, "job_id": header.job_id},
             )
     except duckdb.IOException as error:
+        # DuckDB gives only a message, so the error number is recovered from its text.
         code = next((code for code in _DISK_ERRORS if os.strerror(code) in str(error)), errno.EIO)
         raise OSError(code, os.strerror(code)) from None
     finally:

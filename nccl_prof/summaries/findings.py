@@ -1,9 +1,12 @@
 """Finds slow hosts, slow stages and slowdowns in a job's history, without its trace.
 
-It uses only what each node knows by itself: a rank's own time, its time in NCCL, and how many
-kernels it ran. Ranks that work in step all take equally long, so the one with the greatest share of
-own time is the one that the others wait for. Summaries cannot show whether slack hides a delay, so
-each cost is an upper bound.
+A *history* has sums for each interval of time and each rank. A rank's *own time* is the time in
+which none of its NCCL kernels is running. A *stage* is a stage of pipeline parallelism.
+
+This module uses only what each node knows by itself: a rank's own time, its time in NCCL, and how
+many kernels it ran. Ranks that work in step all take equally long, so the one with the greatest
+share of own time is the one that the others wait for. Summaries cannot show whether the others
+would have had to wait anyway, so each cost is an upper bound.
 """
 
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ from nccl_prof.summaries.history import History, SummarisedJob
 
 # Healthy ranks differ by 1 to 2% of the time, and a healthy job's pace drifts by as much.
 _MIN_STRAGGLER_SHARE, _MIN_SLOWDOWN = 0.025, 0.04
-# A slow stage works this much longer than the median other stage.
+# A stage is slow if its own time exceeds the median of the other stages' by this fraction.
 _MIN_STAGE_EXCESS = 0.15
 # An interval is judged only if its ranks ran for this share of the usual time in it.
 _MIN_COVERED_SHARE = 0.25
@@ -27,20 +30,24 @@ _MIN_COVERED_SHARE = 0.25
 _MIN_INTERVALS = 3
 # The first tenth of the intervals gives the usual pace.
 _BASELINE_DIVISOR = 10
-# A job whose data for each kernel grew by this share of its slowdown has moved to larger batches.
+# If the bytes per kernel grew by more than this fraction of the slowdown, the job has moved to
+# larger batches, and that is not a fault.
 _DATA_GROWTH_SHARE = 0.25
-# `find_stretches` expects large whole numbers, so shares are given to it in these units.
-_PARTS = 1e6
+# `find_stretches` is made for large numbers, so it gets shares in parts per million.
+_PARTS_PER_MILLION = 1e6
 
 
-def _lasting(values: Array, least: float | Array) -> Array:
-    """Mark, in each column, the stretch of intervals in which a share stays above `least`."""
-    least = np.broadcast_to(least, values.shape[1])
+def _lasting_excess(values: Array, threshold: float | Array) -> Array:
+    """Mark, in each column, the stretch of intervals in which a share stays above `threshold`."""
+    threshold = np.broadcast_to(threshold, values.shape[1])
     if len(values) <= MIN_STRETCH_STEPS:
-        # There are too few to measure their noise, so it must hold in all of them.
-        return np.broadcast_to((values > least).all(axis=0), values.shape)
+        # There are too few intervals to measure the noise, so all must be above the threshold.
+        return np.broadcast_to((values > threshold).all(axis=0), values.shape)
+    # Differences between neighbours ignore a lasting shift. Their noise is sqrt(2) times a value's.
     noise = noise_of(np.diff(values, axis=0)) / np.sqrt(2)
-    return find_stretches(_PARTS * values, _PARTS * noise, _PARTS * least).mask(len(values))
+    return find_stretches(
+        _PARTS_PER_MILLION * values, _PARTS_PER_MILLION * noise, _PARTS_PER_MILLION * threshold
+    ).mask(len(values))
 
 
 def _lower_median(values: Array, is_present: Array) -> Array:
@@ -61,7 +68,12 @@ def can_be_judged(job: SummarisedJob, history: History) -> bool:
 
 
 class Judge:
-    """Compares the ranks and the intervals of one history that `can_be_judged`."""
+    """Compares the ranks and the intervals of one history that `can_be_judged`.
+
+    Its arrays have a row for each interval that is judged. `length_ns` is how long the ranks ran in
+    that interval. `rank_delay` is the share of that time by which each rank delayed the job: its
+    share of own time, less the median share in its stage, wherever that excess lasts.
+    """
 
     def __init__(self, history: History) -> None:
         elapsed_ns = history.own_ns + history.nccl_ns
@@ -72,7 +84,7 @@ class Judge:
         self.length_ns, self._is_present = length_ns[is_judged], history.n_kernels[is_judged] > 0
         own_share = (history.own_ns / elapsed_ns.clip(1))[is_judged]
 
-        # A rank's peers are those of its stage. These have a column for each stage.
+        # A rank is compared with the others of its stage. `_usual_share` has a column per stage.
         self._stages, stage_of_rank = np.unique(history.stage, return_inverse=True)
         self._usual_share = np.stack(
             [
@@ -83,28 +95,38 @@ class Judge:
         )
         excess = (own_share - self._usual_share[:, stage_of_rank]) * self._is_present
         # These are the shares of each interval that each rank, and each stage, delayed the job by.
-        self.rank_delay = (excess * _lasting(excess, _MIN_STRAGGLER_SHARE)).clip(0)
+        self.rank_delay = (excess * _lasting_excess(excess, _MIN_STRAGGLER_SHARE)).clip(0)
         self._stage_delay = self._delay_of_stages()
 
     def _delay_of_stages(self) -> Array:
+        """Return the share of each interval by which each stage delayed the job.
+
+        It is all zeros unless there are several stages, and every rank is in one.
+        """
         share = self._usual_share
         if len(self._stages) < 2 or self._stages[0] < 0:
             return np.zeros_like(share)
-        others = [np.median(np.delete(share, each, 1), axis=1) for each in range(share.shape[1])]
-        excess = (share - np.transpose(others)) * (share.min(axis=1, keepdims=True) > 0)
-        least = np.maximum(_MIN_STAGE_EXCESS * np.median(others, axis=1), _MIN_STRAGGLER_SHARE)
-        delay: Array = (excess * _lasting(excess, least)).clip(0)
+        median_of_others = [
+            np.median(np.delete(share, each, 1), axis=1) for each in range(share.shape[1])
+        ]
+        excess = (share - np.transpose(median_of_others)) * (share.min(axis=1, keepdims=True) > 0)
+        threshold = np.maximum(
+            _MIN_STAGE_EXCESS * np.median(median_of_others, axis=1), _MIN_STRAGGLER_SHARE
+        )
+        delay: Array = (excess * _lasting_excess(excess, threshold)).clip(0)
         return delay
 
     def _finding(
         self, kind: str, cause: str | int, columns: Array, what: str, advice: str, delay: Array
     ) -> Finding:
         """Make a finding about the ranks in these columns. `delay` is a share of each interval."""
-        history, late = self.history, self._rows[np.flatnonzero(delay)]
-        since_ns = int(history.start_unix_ns[0 if late[0] == self._rows[0] else late[0]])
-        until_ns = int(history.start_unix_ns[late[-1]]) + history.interval_ns
+        history, delayed_rows = self.history, self._rows[np.flatnonzero(delay)]
+        since_ns = int(
+            history.start_unix_ns[0 if delayed_rows[0] == self._rows[0] else delayed_rows[0]]
+        )
+        until_ns = int(history.start_unix_ns[delayed_rows[-1]]) + history.interval_ns
         when = f"since {format_date(since_ns)}"
-        if late[-1] != self._rows[-1]:
+        if delayed_rows[-1] != self._rows[-1]:
             when = f"from {format_date(since_ns)} to {format_date(until_ns)}"
         cost_ns = round(delay @ self.length_ns)
         return Finding(
@@ -123,6 +145,7 @@ class Judge:
         )
 
     def _stragglers(self) -> Iterator[Finding]:
+        """Yield one finding for each host that has ranks which delayed the job."""
         history, slow = self.history, np.flatnonzero(self.rank_delay.any(axis=0))
         for host in dict.fromkeys(history.host[each] for each in slow):
             columns = np.array([each for each in slow if history.host[each] == host])
@@ -138,17 +161,24 @@ class Judge:
         for place in np.flatnonzero(self._stage_delay.any(axis=0)):
             stage, delay = int(self._stages[place]), self._stage_delay[:, place]
             share = self._usual_share[delay > 0, place]
-            ratio = np.median(share / (share - delay[delay > 0]).clip(1 / _PARTS))
+            ratio = np.median(share / (share - delay[delay > 0]).clip(1 / _PARTS_PER_MILLION))
             what = f"Stage {stage} works {ratio:.2f} times as long as the other stages"
             columns = np.flatnonzero(self.history.stage == stage)
             advice = "Give it fewer layers."
             yield self._finding("slow_stage", stage, columns, what, advice, delay)
 
     def _per_kernel(self, table: Array) -> Array:
+        """Return a table's sum over all ranks, per NCCL kernel, for each judged interval."""
         values: Array = (table.sum(axis=1) / self.history.n_kernels.sum(axis=1))[self._rows]
         return values
 
     def _slowdown(self) -> Iterator[Finding]:
+        """Yield a finding if the whole job became slower than it was at its start.
+
+        The job's *pace* is its time per NCCL kernel, without the delay that slow ranks and stages
+        already explain. The cause is "compute" if own time accounts for at least half of the
+        growth, and otherwise "network".
+        """
         history = self.history
         if len(self._rows) <= MIN_STRETCH_STEPS:
             return
@@ -156,7 +186,7 @@ class Judge:
         explained = np.maximum(self.rank_delay.max(axis=1), self._stage_delay.max(axis=1))
         pace_ns = (own_ns + nccl_ns) * (1 - explained)
         usual_ns = np.median(pace_ns[: max(len(pace_ns) // _BASELINE_DIVISOR, 1)])
-        is_slow = _lasting((pace_ns / max(usual_ns, 1) - 1)[:, None], _MIN_SLOWDOWN)[:, 0]
+        is_slow = _lasting_excess((pace_ns / max(usual_ns, 1) - 1)[:, None], _MIN_SLOWDOWN)[:, 0]
         if not is_slow.any() or is_slow[0]:
             return
 
@@ -174,7 +204,7 @@ class Judge:
         cause, advice = "network", "The time in NCCL grew, so look at what shares the network."
         if 2 * np.diff(medians(own_ns))[0] >= after_ns - before_ns:
             cause, advice = "compute", "The time outside NCCL grew on all ranks. Look at the job."
-        delay = (1 - before_ns / pace_ns).clip(1 / _PARTS) * is_slow
+        delay = (1 - before_ns / pace_ns).clip(1 / _PARTS_PER_MILLION) * is_slow
         yield self._finding("slowdown", cause, np.empty(0, np.int64), what, advice, delay)
 
     def findings(self) -> list[Finding]:

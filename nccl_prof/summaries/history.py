@@ -1,4 +1,8 @@
-"""Gathers the summaries below a folder into each job's history, whichever nodes they came from."""
+"""Gathers the summaries below a folder into each job's history, whichever nodes they came from.
+
+A summary is a Parquet file in which a monitor saved a job's sums for each minute. One job may have
+had a monitor on each node, and each monitor's files for it form one *series*.
+"""
 
 import math
 import os
@@ -17,7 +21,7 @@ from nccl_prof.sql.database import connect, parquet_scan
 from nccl_prof.summaries.files import Header, SummaryFile, read_header, reading
 from nccl_prof.summaries.intervals import INTERVAL_NS
 
-# A history with more cells than this joins neighbouring intervals.
+# A cell is one rank in one interval. To limit memory, a history with more uses longer intervals.
 _MAX_CELLS = 2_000_000
 _SUMS = ("own_ns", "nccl_ns", "n_kernels", "n_steps", "bytes")
 _BY_RANK = f"""
@@ -56,8 +60,9 @@ class History:
     world_rank: list[int]
     host: list[str]
     gpu_uuid: list[str | None]
-    stage: Array  # This is -1 outside a pipeline.
-    own_ns: Array
+    stage: Array  # The pipeline stage, or -1 outside a pipeline.
+    # The rest are the tables.
+    own_ns: Array  # The time in which none of the rank's NCCL kernels was running.
     nccl_ns: Array
     n_kernels: Array
     n_steps: Array  # This is 0 if the job has no steps.
@@ -65,6 +70,7 @@ class History:
 
 
 def summary_files(folder: Path) -> list[SummaryFile]:
+    """List the summaries in a folder and in all folders below it."""
     paths = (
         Path(parent, name)
         for parent, _, names in os.walk(folder)

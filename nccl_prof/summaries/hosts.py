@@ -14,13 +14,17 @@ from nccl_prof.summaries.history import (
     summary_files,
 )
 
-# In these hangs, the rank stopped by itself. In the others, the job's code is at fault.
+# A hang with one of these causes counts against the host: a rank died, or its GPU or its link
+# stopped making progress. Other causes, such as mismatched calls, point to the job's code.
 _HANGS_OF_A_HOST = ("dead", "queued", "stalled")
+# Findings of these kinds count against the job, and against no host.
 _FAULTS_OF_A_JOB = ("slow_stage", "imbalance", "slowdown")
 
 
 @dataclass
 class HostCost:
+    """The time that one host cost, over all the jobs that ran on it."""
+
     host: str
     n_jobs: int = 0
     n_slow_jobs: int = 0  # In these, it was slower than its peers.
@@ -31,6 +35,8 @@ class HostCost:
 
 @dataclass
 class GpuCost:
+    """The time that one GPU cost. The fields mean the same as in `HostCost`."""
+
     host: str
     gpu_uuid: str
     n_jobs: int = 0
@@ -41,7 +47,7 @@ class GpuCost:
 
 @dataclass(frozen=True)
 class SlowJob:
-    """Describes a job that lost time on all of its hosts alike, which counts against none."""
+    """Describes a job that lost time through a fault of its own, which counts against no host."""
 
     job_id: str
     folder: str
@@ -66,16 +72,22 @@ class _Ranker:
         self.slow_jobs: list[SlowJob] = []
 
     def add(self, job: SummarisedJob, history: History) -> None:
+        """Add one job's delays and hangs to the totals of its hosts and GPUs."""
         n_ranks, recorded = len(history.world_rank), job.findings
         judge = Judge(history) if can_be_judged(job, history) else None
 
         def cost_of(columns: list[int]) -> int:
+            """Return the time by which the ranks in these columns of the history delayed the job.
+
+            If the history cannot be judged, the monitor's costliest finding about them is used.
+            """
             if judge is not None:
                 return int(judge.rank_delay[:, columns].max(axis=1) @ judge.length_ns)
             ranks = {history.world_rank[each] for each in columns}
             own = (f for f in recorded if f["kind"] == "straggler" and ranks & {*f["ranks"]})
             return max((int(each["cost_ns"] or 0) for each in own), default=0)
 
+        # The history's columns for each host and GPU. A GPU of None stands for the whole host.
         columns: dict[tuple[str, str | None], list[int]] = defaultdict(list)
         for column, (host, gpu) in enumerate(zip(history.host, history.gpu_uuid, strict=True)):
             columns[host, None].append(column)
