@@ -1,4 +1,7 @@
-"""Reads a GPU's hardware counters and PC samples from Python. See docs/reference/gpu.md."""
+"""Reads a GPU's hardware counters and PC samples from Python. See docs/reference/gpu.md.
+
+A *PC sample* is the program counter of a warp at one moment, with the reason why it was stalled.
+"""
 
 from nccl_prof.gpu.counters import CounterGroup, Counters
 from nccl_prof.gpu.pc_sampling import PcOption, PcSample, PcSampling

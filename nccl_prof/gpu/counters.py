@@ -1,4 +1,8 @@
-"""Splits metrics into groups that can each be collected in one pass, and keeps their totals."""
+"""Splits metrics into groups that can each be collected in one pass, and keeps their totals.
+
+A GPU has only so many hardware counters. A *pass* is one configuration of them, so metrics that do
+not fit into one pass cannot be collected at the same time.
+"""
 
 from __future__ import annotations
 

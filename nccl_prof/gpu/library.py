@@ -1,4 +1,8 @@
-"""Calls the counters library. The structures mirror csrc/abi/counters.h."""
+"""Calls libnccl-prof-counters.so, our C++ library that samples GPUs through NVIDIA's CUPTI.
+
+The structures mirror csrc/abi/counters.h, which describes their fields. A *handler* is a Python
+function that the library calls, on one of its own threads, with a batch of samples.
+"""
 
 from __future__ import annotations
 
@@ -146,7 +150,7 @@ class Service:
         atexit.register(self.close)
 
     def _perform(self, action: str, *arguments: object) -> None:
-        """Call the library, and then raise any exception that was kept from its threads."""
+        """Call `nccl_prof_KIND_ACTION`, and raise any exception kept from the library's threads."""
         if _handler_state.is_inside:
             raise Error(f"a handler cannot {action} sampling, which would wait for the handler.")
         if os.getpid() != self._pid:
@@ -156,7 +160,8 @@ class Service:
         with self._lock:
             if not (handle := self._handle) and action != "close":
                 raise Error(f"cannot {action}: it is closed.")
-            # Forget the handle before the call, since a signal's handler may raise as it returns.
+            # Forget the handle before the call, since a signal may raise an exception as the call
+            # returns. The handle must not be closed twice.
             if action == "close":
                 self._handle = c_void_p()
             if handle:

@@ -1,4 +1,4 @@
-"""Samples where in their code a GPU's warps are, and why they are stalled."""
+"""Samples the program counters (PCs) of a GPU's warps, and the reasons why they are stalled."""
 
 import threading
 from collections import Counter
@@ -33,10 +33,11 @@ class PcSample:
 
 
 class PcSampling(Service):
-    """Samples program counters. A process may run only one at a time, and no counters meanwhile.
+    """Samples program counters.
 
-    It may be started before CUDA is initialised. It then begins on each device as soon as the
-    program uses that device.
+    A process may run only one of these at a time, and cannot sample hardware counters meanwhile. It
+    may be started before CUDA is initialised. It then begins on each device as soon as the program
+    uses that device.
     """
 
     def __init__(self) -> None:
@@ -63,7 +64,10 @@ class PcSampling(Service):
         unit: str | None = None,
         interval: int | None = None,
     ) -> None:
-        """Choose how to sample a device, once for each. The defaults are its first `PcOption`."""
+        """Choose how to sample a device. This may be done only once for each device.
+
+        The defaults are those of the first entry in `options(device)`.
+        """
         if interval is not None and not (isinstance(interval, int) and 0 < interval < 2**64):
             raise Error(f"{interval!r} is not an interval. Give a whole number above 0.")
         self._perform(

@@ -60,6 +60,10 @@ class Sampler(Service):
 
     Each batch goes to `on_samples`, which may be called on several threads at once. If there is no
     `on_samples`, the batches are kept until `read` is called.
+
+    The GPU takes a sample every `interval`, into a buffer of `buffer` bytes. A thread decodes them
+    at least every `decode_every`, and at most `samples_per_decode` at a time. One such thread
+    serves up to `devices_per_thread` devices.
     """
 
     def __init__(
