@@ -10,10 +10,12 @@
 #include <stdexcept>
 
 #include "python/arrays.h"
+#include "reader/alignment.h"
 #include "reader/channel_summary.h"
 #include "reader/clock_fit.h"
 #include "reader/groups.h"
 #include "reader/histogram.h"
+#include "reader/release.h"
 #include "reader/replay.h"
 #include "reader/tail.h"
 #include "reader/worker_records.h"
@@ -61,6 +63,18 @@ nb::dict to_dict(reader::ChannelColumns& channels) {
   return result;
 }
 
+nb::dict to_dict(reader::ChannelSummary& summary) {
+  nb::dict result;
+  result["first_start"] = to_array(summary.first_start);
+  result["last_start"] = to_array(summary.last_start);
+  result["first_end"] = to_array(summary.first_end);
+  result["last_end"] = to_array(summary.last_end);
+  result["n_timed"] = to_array(summary.n_timed);
+  result["has_open"] = to_array<bool>(summary.has_open);
+  result["lowest_channel"] = to_array(summary.lowest_channel);
+  return result;
+}
+
 nb::dict to_dict(reader::MemberColumns& members) {
   nb::dict result;
   result["n_ops"] = to_array(members.n_ops);
@@ -86,13 +100,15 @@ nb::tuple collect(const std::vector<WorkerRecords*>& workers) {
     worker->count_rows(n_ops, n_channels);
   }
   reader::Columns columns;
-  auto& [ops, channels, members] = columns;
-  ops.for_each_column([&](auto& column) { column.reserve(n_ops); });
+  auto& [ops, channels, summary, members] = columns;
+  const auto reserve_ops = [&](auto& column) { column.reserve(n_ops); };
+  ops.for_each_column(reserve_ops);
+  summary.for_each_column(reserve_ops);
   reserve(n_channels, channels.start, channels.end, channels.channel, channels.is_invalid);
   for (WorkerRecords* worker : workers) {
     worker->append_to(columns);
   }
-  return nb::make_tuple(to_dict(ops), to_dict(channels), to_dict(members));
+  return nb::make_tuple(to_dict(ops), to_dict(channels), to_dict(summary), to_dict(members));
 }
 
 void release(const std::vector<WorkerRecords*>& workers, const InputArray<int64_t>& n_rows,
@@ -110,25 +126,18 @@ void release(const std::vector<WorkerRecords*>& workers, const InputArray<int64_
 
 nb::dict summarise_channels(const InputArray<int32_t>& n_channels, const InputArray<int64_t>& start,
                             const InputArray<int64_t>& end, const InputArray<uint8_t>& channel,
-                            const std::optional<InputArray<bool>>& is_trusted) {
+                            const InputArray<bool>& is_trusted) {
   size_t n_rows = 0;
   for (size_t op = 0; op < n_channels.size(); ++op) {
     n_rows += static_cast<uint32_t>(n_channels.data()[op]);
   }
-  if (n_rows > std::min({start.size(), end.size(), channel.size(), is_trusted ? is_trusted->size() : n_rows})) {
+  if (n_rows > std::min({start.size(), end.size(), channel.size(), is_trusted.size()})) {
     throw std::invalid_argument("the operations have more channels than were given");
   }
-  const reader::ChannelView view{start.data(), end.data(), channel.data(), is_trusted ? is_trusted->data() : nullptr};
-  reader::ChannelSummary summary = reader::summarise_channels(n_channels.data(), n_channels.size(), view);
-  nb::dict result;
-  result["first_start"] = to_array(summary.first_start);
-  result["last_start"] = to_array(summary.last_start);
-  result["first_end"] = to_array(summary.first_end);
-  result["last_end"] = to_array(summary.last_end);
-  result["n_timed"] = to_array(summary.n_timed);
-  result["has_open"] = to_array<bool>(summary.has_open);
-  result["lowest_channel"] = to_array(summary.lowest_channel);
-  return result;
+  const reader::ChannelView view{start.data(), end.data(), channel.data(), is_trusted.data()};
+  reader::ChannelSummary summary;
+  reader::append_summaries(n_channels.data(), n_channels.size(), view, summary);
+  return to_dict(summary);
 }
 
 std::optional<ClockFit> fit_clock(const InputArray<int64_t>& host_ns, const InputArray<int64_t>& gpu_time) {
@@ -157,6 +166,22 @@ void require_length(const Array& column, size_t n_rows) {
   if (column.size() != n_rows) {
     throw std::invalid_argument("the columns differ in length");
   }
+}
+
+// Returns a flag for each member. Its rows begin at `first_op`, whose last value is the number of all rows.
+nb::object ran_in_order(const InputArray<int64_t>& first_op, const InputArray<int64_t>& kernel,
+                        const InputArray<int64_t>& first_start, const InputArray<int64_t>& last_start,
+                        const InputArray<int64_t>& first_end, const InputArray<int64_t>& last_end) {
+  for (const auto* column : {&first_start, &last_start, &first_end, &last_end}) {
+    require_length(*column, kernel.size());
+  }
+  const reader::KernelTimes times{kernel.data(), first_start.data(), last_start.data(), first_end.data(), last_end.data()};
+  std::vector<uint8_t> result;
+  for (size_t next = 1; next < first_op.size(); ++next) {
+    const size_t end = std::min(static_cast<size_t>(first_op(next)), kernel.size());
+    result.push_back(reader::ran_in_order(times, static_cast<size_t>(first_op(next - 1)), end) ? 1 : 0);
+  }
+  return to_array<bool>(result);
 }
 
 // Reads a column in its own type, which saves a copy.
@@ -219,6 +244,21 @@ nb::object ordinals(const InputArray<int64_t>& group, const std::optional<InputA
 nb::object running_max(const InputArray<int64_t>& values, const InputArray<int64_t>& within) {
   require_length(within, values.size());
   reader::Column result = reader::running_max(values.data(), within.data(), values.size());
+  return to_array(result);
+}
+
+nb::object offsets_ns(const InputArray<int64_t>& worker, const InputArray<int64_t>& time_ns,
+                      const InputArray<int64_t>& zero_ns, const InputArray<double>& offset_ns,
+                      const InputArray<double>& slope,
+                      const nb::ndarray<const double, nb::ndim<2>, nb::c_contig, nb::device::cpu>& wander_ns,
+                      double stretch_ns) {
+  const size_t n_workers = wander_ns.shape(0);
+  require_length(time_ns, worker.size());
+  require_length(zero_ns, n_workers);
+  require_length(offset_ns, n_workers);
+  require_length(slope, n_workers);
+  const reader::Alignment alignment{n_workers, zero_ns.data(), offset_ns.data(), slope.data(), wander_ns.data(), wander_ns.shape(1), stretch_ns};
+  reader::Column result = reader::offsets_ns(alignment, worker.data(), time_ns.data(), worker.size());
   return to_array(result);
 }
 
@@ -308,6 +348,8 @@ void define_reader(nb::module_& module) {
   module.def("replay", replay, nb::arg("start_ns"), nb::arg("compute_event"), nb::arg("compute_slack_ns"),
              nb::arg("gap_event"), nb::arg("gap_slack_ns"), nb::arg("first_link"), nb::arg("collective"),
              nb::arg("waits"), nb::arg("events"));
+  module.def("offsets_ns", offsets_ns);
+  module.def("ran_in_order", ran_in_order);
   module.def("copy_runs", copy_runs);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("fit_clock", fit_clock);
@@ -317,8 +359,7 @@ void define_reader(nb::module_& module) {
              [](format::StreamDecoder& decoder, size_t n_kept) { reader::keep_latest(decoder.stream(), n_kept); });
   module.def("collect", collect);
   module.def("release", release);
-  module.def("summarise_channels", summarise_channels, nb::arg("n_channels"), nb::arg("start"), nb::arg("end"),
-             nb::arg("channel"), nb::arg("is_trusted").none());
+  module.def("summarise_channels", summarise_channels);
 }
 
 }  // namespace ncclprof::python

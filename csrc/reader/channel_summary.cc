@@ -8,9 +8,9 @@ namespace ncclprof::reader {
 
 using format::kUnknown;
 
-ChannelSummary summarise_channels(const int32_t* n_channels, size_t n_ops, const ChannelView& channels) {
-  ChannelSummary out{Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops), Buffer<int64_t>(n_ops),
-                     Buffer<int32_t>(n_ops), Buffer<uint8_t>(n_ops), Buffer<uint8_t>(n_ops)};
+void append_summaries(const int32_t* n_channels, size_t n_ops, ChannelView channels, ChannelSummary& out) {
+  const size_t n_earlier = out.first_start.size();
+  out.for_each_column([&](auto& column) { column.resize(n_earlier + n_ops); });
   size_t row = 0;
   for (size_t op = 0; op < n_ops; ++op) {
     int64_t first_start = INT64_MAX;
@@ -32,15 +32,35 @@ ChannelSummary summarise_channels(const int32_t* n_channels, size_t n_ops, const
         n_timed += end == kUnknown ? 0 : 1;
       }
     }
-    out.first_start[op] = first_start;
-    out.last_start[op] = last_start;
-    out.first_end[op] = first_end;
-    out.last_end[op] = last_end;
-    out.n_timed[op] = n_timed;
-    out.has_open[op] = has_open ? 1 : 0;
-    out.lowest_channel[op] = lowest_channel;
+    out.first_start[n_earlier + op] = first_start;
+    out.last_start[n_earlier + op] = last_start;
+    out.first_end[n_earlier + op] = first_end;
+    out.last_end[n_earlier + op] = last_end;
+    out.n_timed[n_earlier + op] = n_timed;
+    out.has_open[n_earlier + op] = has_open ? 1 : 0;
+    out.lowest_channel[n_earlier + op] = lowest_channel;
   }
-  return out;
+}
+
+bool ran_in_order(const KernelTimes& times, size_t first, size_t end) {
+  int64_t earliest_start = INT64_MIN;  // The next kernel may not start before this.
+  for (size_t row = first; row < end;) {
+    int64_t first_start = INT64_MAX;
+    int64_t last_start = kUnknown;
+    int64_t first_end = INT64_MAX;
+    int64_t last_end = kUnknown;
+    for (const int64_t kernel = times.kernel[row]; row < end && times.kernel[row] == kernel; ++row) {
+      first_start = std::min(first_start, times.first_start[row]);
+      last_start = std::max(last_start, times.last_start[row]);
+      first_end = std::min(first_end, times.first_end[row]);
+      last_end = std::max(last_end, times.last_end[row]);
+    }
+    if (first_start < earliest_start || first_end < last_start) {
+      return false;
+    }
+    earliest_start = last_start == kUnknown ? earliest_start : std::max(last_end, format::plus(last_start, 1));
+  }
+  return true;
 }
 
 }  // namespace ncclprof::reader

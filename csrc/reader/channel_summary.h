@@ -17,6 +17,12 @@ struct ChannelSummary {
   Buffer<int32_t> n_timed;  // Trusted channels that have ended.
   Buffer<uint8_t> has_open;
   Buffer<uint8_t> lowest_channel;
+
+  template <class Visit>
+  void for_each_column(Visit visit) {
+    const auto visit_all = [&](auto&... columns) { (visit(columns), ...); };
+    visit_all(first_start, last_start, first_end, last_end, n_timed, has_open, lowest_channel);
+  }
 };
 
 struct ChannelView {
@@ -26,6 +32,21 @@ struct ChannelView {
   const bool* is_trusted;  // The others add nothing to the times. If this is null, all are trusted.
 };
 
-ChannelSummary summarise_channels(const int32_t* n_channels, size_t n_ops, const ChannelView& channels);
+// Appends a row for each operation. Their channels follow one another in `channels`.
+void append_summaries(const int32_t* n_channels, size_t n_ops, ChannelView channels, ChannelSummary& out);
+
+// Points to the times of a ChannelSummary, and to what tells its operations' kernels apart.
+struct KernelTimes {
+  const int64_t* kernel;  // The operations of one kernel are next to each other, and have the same value here.
+  const int64_t* first_start;
+  const int64_t* last_start;
+  const int64_t* first_end;
+  const int64_t* last_end;
+};
+
+// Tells whether the rows from `first` up to `end`, which are one rank's on one communicator, look like kernels that
+// ran one after another: all of a kernel's channels started after the previous kernel, and before any of its own ended.
+// Rows with no channel are left out.
+bool ran_in_order(const KernelTimes& times, size_t first, size_t end);
 
 }  // namespace ncclprof::reader

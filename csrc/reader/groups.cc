@@ -1,20 +1,14 @@
 #include "reader/groups.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
 
 #include "format/wire.h"
 #include "reader/hash_table.h"
-
-// x86-64 can compare and multiply 64-bit integers in vectors only with these extensions, so such loops are built
-// twice. The loader picks one.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define NCCL_PROF_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define NCCL_PROF_VECTORIZED
-#endif
+#include "reader/vectorized.h"
 
 namespace ncclprof::reader {
 namespace {
@@ -75,11 +69,12 @@ uint64_t rank_codes(Column& codes, uint64_t n_codes) {
 
 template <class T>
 NCCL_PROF_VECTORIZED std::pair<int64_t, int64_t> range_of(const T* values, size_t n_rows) {
-  T low = values[0];
-  T high = values[0];
+  T low = std::numeric_limits<T>::max();
+  T high = std::numeric_limits<T>::min();
   for (size_t row = 0; row < n_rows; ++row) {
-    low = std::min(low, values[row]);
-    high = std::max(high, values[row]);
+    const T value = values[row];
+    low = value < low ? value : low;
+    high = value > high ? value : high;
   }
   return {low, high};
 }
@@ -114,30 +109,39 @@ uint64_t append_key(Column& codes, uint64_t n_codes, const T* key) {
   return n_codes * (largest_digit + 1);
 }
 
-void require_not_negative(int64_t group) {
-  if (group < 0) {
+// Returns how many values a result by group has.
+size_t count_groups(const Grouping& groups) {
+  const auto [lowest, highest] = range_of(groups.group, groups.n_rows);
+  if (lowest < 0) {
     throw std::invalid_argument("a group's number is negative");
   }
+  return groups.n_rows == 0 ? groups.min_groups : std::max(groups.min_groups, static_cast<size_t>(highest) + 1);
 }
 
-// Combines `value_of(row)` over each group. The result grows as groups come, which saves a pass to count them.
+// Combines `value_of(row)` over each group.
 template <class ValueOf, class Combine>
-Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
-  Column result(groups.min_groups, empty);
+Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of,
+                                                    Combine combine) {
+  constexpr size_t kBlockRows = 16;
+  Column result(count_groups(groups), empty);
+  int64_t* const of_group = result.data();
   const int64_t* const group = groups.group;
-  for (size_t row = 0, n_rows = groups.n_rows; row < n_rows;) {
-    const int64_t number = group[row];
-    if (groups[row] >= result.size()) {
-      require_not_negative(number);
-      result.resize(groups[row] + 1, empty);
+  const size_t n_rows = groups.n_rows;
+  for (size_t first = 0; first < n_rows; first += kBlockRows) {
+    const size_t end = std::min(first + kBlockRows, n_rows);
+    const auto is_alike = [&](int64_t number) { return number == group[first]; };
+    if (end - first == kBlockRows && is_alike(group[end - 1]) && std::all_of(group + first, group + end, is_alike)) {
+      // A block of one group is combined in a register, since each row would otherwise wait for the last one's store.
+      int64_t value = empty;
+      for (size_t row = 0; row < kBlockRows; ++row) {
+        value = combine(value, value_of(first + row));
+      }
+      of_group[group[first]] = combine(of_group[group[first]], value);
+      continue;
     }
-    // A run of one group is combined in a register, since each row would otherwise wait for the last one's store.
-    int64_t& entry = result[groups[row]];
-    int64_t value = entry;
-    for (; row < n_rows && group[row] == number; ++row) {
-      value = combine(value, value_of(row));
+    for (size_t row = first; row < end; ++row) {
+      of_group[group[row]] = combine(of_group[group[row]], value_of(row));
     }
-    entry = value;
   }
   return result;
 }
@@ -146,12 +150,42 @@ constexpr auto kMax = [](int64_t a, int64_t b) { return std::max(a, b); };
 constexpr auto kMin = [](int64_t a, int64_t b) { return std::min(a, b); };
 constexpr auto kSum = [](int64_t a, int64_t b) { return format::plus(a, b); };
 
+// Returns the value that a sort would put at `place`, among a few values. It tries one after another, counts how many
+// are below it, and skips those that the earlier counts rule out.
+NCCL_PROF_VECTORIZED int64_t select_by_counting(const int64_t* values, size_t n_values, size_t place) {
+  int64_t lowest = INT64_MIN;
+  int64_t highest = INT64_MAX;
+  for (const int64_t* candidate = values;; ++candidate) {
+    const int64_t value = *candidate;
+    if (static_cast<uint64_t>(format::minus(value, lowest)) > static_cast<uint64_t>(format::minus(highest, lowest))) {
+      continue;
+    }
+    size_t n_below = 0;
+    size_t n_above = 0;
+    for (size_t i = 0; i < n_values; ++i) {
+      n_below += values[i] < value ? 1 : 0;
+      n_above += values[i] > value ? 1 : 0;
+    }
+    const bool is_too_high = place < n_below;
+    const bool is_too_low = place >= n_values - n_above;
+    if (is_too_high == is_too_low) {
+      return value;
+    }
+    highest = is_too_high ? format::minus(value, 1) : highest;
+    lowest = is_too_low ? format::plus(value, 1) : lowest;
+  }
+}
+
 // Returns the value that a sort would put at `place`. It overwrites both ranges.
 //
 // This is a quickselect whose passes have no branches. On noisy times those of std::nth_element are mispredicted.
 int64_t select(int64_t* values, int64_t* spare, size_t n_values, size_t place) {
   constexpr int kMaxPasses = 64;  // Only values that were arranged to defeat the pivots need more.
+  constexpr size_t kMaxCounted = 128;
   for (int pass = 0; pass < kMaxPasses; ++pass) {
+    if (n_values <= kMaxCounted) {
+      return select_by_counting(values, n_values, place);
+    }
     const int64_t a = values[0];
     const int64_t b = values[n_values / 2];
     const int64_t pivot = std::max(std::min(a, b), std::min(std::max(a, b), values[n_values - 1]));
@@ -180,7 +214,7 @@ int64_t select(int64_t* values, int64_t* spare, size_t n_values, size_t place) {
 }  // namespace
 
 Column factorize(const std::vector<KeyColumn>& keys, size_t n_rows) {
-  Column codes(n_rows);
+  Column codes(n_rows, 0);
   if (n_rows == 0) {
     return codes;
   }
@@ -218,12 +252,15 @@ Column first_rows(const Grouping& groups) {
 Column lower_median(const int64_t* values, const Grouping& groups) {
   const Column counts = group_count(groups);
   std::vector<size_t> next(counts.size());
-  std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
-  Column by_group(groups.n_rows);
+  // Each group gets an eighth more room than it needs. Groups of 64 or 128 ranks would otherwise all begin in the
+  // same few sets of the processor's cache.
+  const auto room_for = [](int64_t count) { return static_cast<size_t>(count + (count / 8)); };
+  std::transform_exclusive_scan(counts.begin(), counts.end(), next.begin(), size_t{0}, std::plus<>(), room_for);
+  Column by_group(room_for(static_cast<int64_t>(groups.n_rows)));
   for (size_t row = 0; row < groups.n_rows; ++row) {
     by_group[next[groups[row]]++] = values[row];
   }
-  Column medians(counts.size());
+  Column medians(counts.size(), 0);
   Column spare;
   for (size_t group = 0; group < counts.size(); ++group) {
     if (const auto n_values = static_cast<size_t>(counts[group]); n_values > 0) {
@@ -235,27 +272,22 @@ Column lower_median(const int64_t* values, const Grouping& groups) {
 }
 
 Column running_max(const int64_t* values, const int64_t* within, size_t n_rows) {
-  Column result(values, values + n_rows);
-  for (size_t row = 1; row < n_rows; ++row) {
-    if (within[row] == within[row - 1]) {
-      result[row] = std::max(result[row], result[row - 1]);
-    }
+  Column result(n_rows);
+  int64_t largest = INT64_MIN;
+  for (size_t row = 0; row < n_rows; ++row) {
+    largest = row > 0 && within[row] == within[row - 1] ? std::max(largest, values[row]) : values[row];
+    result[row] = largest;
   }
   return result;
 }
 
 Column ordinals(const Grouping& groups, const int64_t* within) {
   Column result(groups.n_rows);
-  std::vector<size_t> latest_row;
+  std::vector<size_t> latest_row(count_groups(groups), SIZE_MAX);
   for (size_t row = 0; row < groups.n_rows; ++row) {
-    if (groups[row] >= latest_row.size()) {
-      require_not_negative(groups.group[row]);
-      latest_row.resize(groups[row] + 1, SIZE_MAX);
-    }
     const size_t earlier = std::exchange(latest_row[groups[row]], row);
-    if (earlier != SIZE_MAX && (within == nullptr || within[earlier] == within[row])) {
-      result[row] = result[earlier] + 1;
-    }
+    const bool counts = earlier != SIZE_MAX && (within == nullptr || within[earlier] == within[row]);
+    result[row] = counts ? result[earlier] + 1 : 0;
   }
   return result;
 }

@@ -6,9 +6,11 @@
 #include <variant>
 #include <vector>
 
+#include "reader/buffer.h"
+
 namespace ncclprof::reader {
 
-using Column = std::vector<int64_t>;
+using Column = Buffer<int64_t>;
 
 // The results for an empty group.
 constexpr int64_t kLowest = -(int64_t{uint64_t{1} << 62U});

@@ -121,7 +121,9 @@ class Activity:
         }
         func, is_collective = window.shapes.func[window.shape], window.pattern == Pattern.COLLECTIVE
         is_call = is_done & is_collective
-        calls = {"comm": window.comm[is_call], "func": func[is_call], "bytes": ops.bytes[is_call]}
+        # A call that repeats the one before it adds nothing to the distinct calls.
+        new = np.flatnonzero(is_call & groups.begins_run(is_call, ops.member, ops.shape, ops.bytes))
+        calls = {"comm": window.comm[new], "func": func[new], "bytes": ops.bytes[new]}
         stuck: set[int] = set()
         if (sends := window.details.get("transfers")) is not None:
             is_stuck = (sends["is_send"] == 1) & (sends["end_ns"] == UNKNOWN)

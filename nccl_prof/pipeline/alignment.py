@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nccl_prof import _format
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array, Table
 
@@ -21,8 +22,6 @@ _MIN_SCATTER_NS = 1000
 # Drift wanders, so what the line leaves is followed over stretches this long and this well seen.
 _STRETCH_NS = 30e9
 _STRETCH_COLLECTIVES = 50
-# A line goes on beyond the collectives, for as long as any job could.
-_FARTHEST_NS = 1e16
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,8 @@ class Alignment:
     wander_ns: Array  # At the middle of each stretch.
 
     def offsets_ns(self, worker: Array, time_ns: Array) -> Array:
-        x = (time_ns - self.zero_ns.take(worker)).astype(float)
-        np.clip(x, -_FARTHEST_NS, _FARTHEST_NS, out=x)
-        offsets = self.offset_ns.take(worker) + self.slope.take(worker) * x
-        if (last := self.wander_ns.shape[1] - 1) > 0:
-            at = (x / self.stretch_ns - 0.5).clip(0, last)
-            left = np.minimum(at.astype(np.int64), last - 1)
-            before, after = self.wander_ns[worker, left], self.wander_ns[worker, left + 1]
-            offsets += before + (after - before) * (at - left)
-        rounded: Array = np.rint(offsets).astype(np.int64)
-        return rounded
+        line = (self.zero_ns, self.offset_ns, self.slope)
+        return _format.offsets_ns(worker, time_ns, *line, self.wander_ns, self.stretch_ns)
 
     def straightened(self) -> "Alignment":
         """Return the straight line on which this alignment goes on after its last stretch."""

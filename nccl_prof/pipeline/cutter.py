@@ -26,7 +26,7 @@ from nccl_prof.reader.columns import (
 )
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import ShapeTable
-from nccl_prof.reader.tables import Batch, Ops, Runs
+from nccl_prof.reader.tables import Batch, MergedBatches, Ops, Runs
 
 # These are the columns of the rarer tables that hold instants.
 _INSTANTS = {
@@ -46,9 +46,8 @@ def _rows_of_their_ops(columns: Columns, ops: Ops) -> Array:
     return np.where(columns["number"] > 0, rows, -1)
 
 
-def _shared_keys(ops: Ops, team: Team) -> tuple[OpKeys, Array | slice]:
+def _shared_keys(own: OpKeys, team: Team) -> tuple[OpKeys, Array | slice]:
     """Return all MPI ranks' keys, sorted by member, and which of those rows are this rank's."""
-    own = OpKeys(*(getattr(ops, name) for name in OpKeys.names()))
     if team.size == 1:
         return own, slice(None)
     everyone = team.allgather(own)
@@ -56,9 +55,9 @@ def _shared_keys(ops: Ops, team: Team) -> tuple[OpKeys, Array | slice]:
     return runs.join(everyone), np.repeat(runs.source == team.rank, runs.length)
 
 
-def _split(batch: Batch, waits: Array) -> tuple[Batch, Batch]:
+def _split(batch: MergedBatches, waits: Array) -> tuple[Batch, Batch]:
     """Split the rows into those that go now and those that wait."""
-    going, waiting = batch.ops.take(~waits), batch.ops.take(waits)
+    going, waiting = batch.ops(~waits), batch.ops(waits)
     going_details, waiting_details = dict(batch.details), {}
     for table, columns in batch.details.items():
         if "number" in columns:
@@ -140,9 +139,9 @@ class Cutter:
         operation waits. This empties `batches`, so that their memory is freed early.
         """
         index, team = self.index, self.team
-        batch = Batch.merged([self.backlog, *batches])
+        merged = MergedBatches([self.backlog, *batches])
         batches.clear()
-        keys, is_own = _shared_keys(batch.ops, team)
+        keys, is_own = _shared_keys(merged.columns(OpKeys), team)
 
         matches, timeline = match_operations(keys, index, self.shapes), self.timeline
         if refit or timeline.latest is None:
@@ -156,14 +155,16 @@ class Cutter:
             time_ns = time_ns + offset_ns + keys.duration_ns * is_timed
             waits, n_hurried = must_wait(keys, matches, time_ns, index, self.shapes, frontier)
 
-        goes = ~waits
-        collective = groups.factorize(matches.collective[goes])
-        batch, backlog = _split(batch, waits[is_own])
+        goes, n_waiting = ~waits, np.bincount(keys.member[waits], minlength=index.n_members)
+        collective, pattern = groups.factorize(matches.collective[goes]), matches.pattern[goes]
+        del keys, matches, time_ns  # This is where memory peaks in a large job.
+        batch, backlog = _split(merged, waits[is_own])
+        del merged
         after = replace(
             self,
             timeline=timeline,
             backlog=backlog,
-            n_waiting=np.bincount(keys.member[waits], minlength=index.n_members),
+            n_waiting=n_waiting,
             n_ops=self.n_ops + len(collective),
             n_collectives=self.n_collectives + groups.n_groups(collective),
             n_hurried=self.n_hurried + n_hurried,
@@ -171,14 +172,14 @@ class Cutter:
         if team.size > 1:
             if not (parts := team.gather(batch.compacted(), owner)):
                 return after, None
-            batch = Batch.merged(parts)
+            batch = MergedBatches(parts).whole()
         offset_ns = offset_ns if isinstance(offset_ns, int) else offset_ns[goes]
         return after, Window(
             index,
             self.shapes,
             _aligned(batch, offset_ns, index, timeline),
             collective,
-            matches.pattern[goes],
+            pattern,
             self.n_ops,
             self.n_collectives,
             frontier_on is None,

@@ -1,17 +1,16 @@
 """Matches operations across ranks, by their communicators and sequence numbers."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
 from nccl_prof.reader import groups
-from nccl_prof.reader.columns import UNKNOWN, Array, Table
+from nccl_prof.reader.columns import UNKNOWN, Array, Code, Table
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import ShapeTable
 
 
-class Pattern(IntEnum):
+class Pattern(Code):
     """Says what kind of collective an operation is part of."""
 
     COLLECTIVE = 0

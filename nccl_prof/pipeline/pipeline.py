@@ -31,7 +31,7 @@ ROUND_BYTES = 6 << 20
 # In a large job it reads more, because the detectors need many operations of each rank in a window.
 # It reads the first amount of each process if the round then stays within the limit, and the second
 # amount in any case.
-_BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 8 << 10, 1 << 10
+_BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 16 << 10, 1 << 10
 _MAX_ROUND_BYTES = 16 << 20
 # This many operations may wait for a missing rank, or this many rounds' worth if that is more.
 MAX_WAITING_OPS = 500_000

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,18 @@ Columns = dict[str, Array]
 
 # Stands for a missing value in a column of 64-bit integers.
 UNKNOWN = np.iinfo(np.int64).min
+
+
+class Code(IntEnum):
+    """Is the base of the enums whose values are stored in columns of bytes.
+
+    NumPy takes a subclass of `int` for a 64-bit number, and would widen a whole column to compare
+    it with one. So these give NumPy a plain `int`, with which that is ten times quicker.
+    """
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        plain = (each.value if isinstance(each, Code) else each for each in inputs)
+        return getattr(ufunc, method)(*plain, **options)
 
 
 def n_rows(columns: Columns) -> int:

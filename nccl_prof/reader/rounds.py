@@ -45,7 +45,10 @@ class RoundReader(Protocol):
     """Reads this MPI rank's processes. Every rank makes the same calls."""
 
     def read(self, n_bytes: Array) -> tuple[list[Batch], RoundNews]:
-        """Read about so many more bytes of each process, and return the settled operations."""
+        """Read about so many more bytes of each process, and return the settled operations.
+
+        The batches may have other rows too, whose `member` is LEFT_OUT.
+        """
 
     def peek(self) -> tuple[list[Batch], RoundNews]:
         """Return the operations that are held, as if the trace ended here. They stay held."""

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from typing import TypeVar
 
 import numpy as np
 
 from nccl_prof.reader import groups
-from nccl_prof.reader.columns import UNKNOWN, Array, Columns, Table, joined, sorted_by
+from nccl_prof.reader.columns import UNKNOWN, Array, Code, Columns, Table, joined, sorted_by
 
 _Rows = TypeVar("_Rows", bound=Table)
+# A row with this key is dropped when tables are merged, which saves a copy of the other rows.
+LEFT_OUT = -1
 
 
-class Timing(IntEnum):
+class Timing(Code):
     """Says where a time comes from. The values are those of `timing_name` in the SQL schema."""
 
     NONE = 0
@@ -23,7 +24,7 @@ class Timing(IntEnum):
     REPAIRED = 4
 
 
-class State(IntEnum):
+class State(Code):
     UNKNOWN = 0
     DONE = 1
     RUNNING = 2
@@ -31,7 +32,7 @@ class State(IntEnum):
     ABORTED = 4  # It had not finished when its communicator was closed.
 
 
-class Suspicion(IntEnum):
+class Suspicion(Code):
     """Says why a channel's times are not those of its operation. See docs/reference/timing.md."""
 
     NONE = 0
@@ -121,7 +122,7 @@ class Channels(Table):
 
 
 @dataclass(frozen=True)
-class Runs:
+class Runs(Table):
     """Says how to join tables: each run is `length` rows from row `first` of table `source`."""
 
     source: Array
@@ -130,14 +131,27 @@ class Runs:
 
     @classmethod
     def sorting(cls, keys: Sequence[Array]) -> "Runs":
-        """Return the runs that sort all rows by a key. Rows with equal keys keep their order."""
+        """Return the runs that sort all rows by a key. Rows with equal keys keep their order.
+
+        Rows whose key is LEFT_OUT are in no run.
+        """
         runs = []
         for number, key in enumerate(keys):
             first = groups.run_starts(key)
             source, length = np.full(len(first), number), np.diff(first, append=len(key))
             runs.append({"key": key[first], "source": source, "first": first, "length": length})
-        _, source, first, length = sorted_by(joined(runs), "key").values()
-        return cls(source, first, length)
+        key, source, first, length = sorted_by(joined(runs), "key").values()
+        return cls(source, first, length).take(key != LEFT_OUT)
+
+    def keeping(self, is_kept: Array) -> "Runs":
+        """Return the runs that give only some of the joined rows. `is_kept` marks those."""
+        starts = self.length.cumsum() - self.length
+        is_cut = groups.begins_run(is_kept)
+        is_cut[starts] = True
+        cuts = np.flatnonzero(is_cut)
+        cuts, length = cuts[is_kept[cuts]], np.diff(cuts, append=len(is_kept))[is_kept[cuts]]
+        run = np.searchsorted(starts, cuts, "right") - 1
+        return Runs(self.source[run], self.first[run] + cuts - starts[run], length)
 
     def join(self, tables: Sequence[_Rows]) -> _Rows:
         return tables[0].from_runs(tables, self.source, self.first, self.length)
@@ -159,28 +173,15 @@ class Batch:
         ops = Ops.of(**dict.fromkeys(Ops.names(), times))
         return cls(ops, [RawChannels(times, times, codes, codes)])
 
-    @classmethod
-    def merged(cls, batches: Sequence["Batch"]) -> "Batch":
-        """Join batches, with the operations sorted by member. Each member's keep their order."""
-        ops, n_channels = [], 0
-        details: dict[str, list[Columns]] = {}
-        for batch in batches:
-            first_channel = batch.ops.first_channel + np.int32(n_channels)
-            ops.append(replace(batch.ops, first_channel=first_channel))
-            n_channels += sum(map(len, batch.raw_channels))
-            for table, columns in batch.details.items():
-                details.setdefault(table, []).append(columns)
-        return cls(
-            Runs.sorting([each.member for each in ops]).join(ops),
-            [part for batch in batches for part in batch.raw_channels],
-            {table: joined(parts) for table, parts in details.items()},
-        )
-
     def _raw_channels_of(self, rows: Array | slice) -> RawChannels:
         first, length = self.ops.first_channel[rows], self.ops.n_channels[rows].astype(np.int64)
         starts = np.cumsum([0, *map(len, self.raw_channels[:-1])])
         source = np.searchsorted(starts, first, "right") - 1
-        return RawChannels.from_runs(self.raw_channels, source, first - starts[source], length)
+        # Operations whose channels follow one another make one run.
+        begins = groups.run_starts(source, first - (length.cumsum() - length))
+        source, length = source[begins], np.add.reduceat(length, begins)
+        first = first[begins] - starts[source]
+        return RawChannels.from_runs(self.raw_channels, source, first, length)
 
     def compacted(self) -> "Batch":
         """Return the batch without the channels of operations that it no longer has."""
@@ -202,3 +203,35 @@ class Batch:
         timing[raw.suspicion == Suspicion.REPAIRED_SHIFT] = Timing.REPAIRED
         row = np.repeat(rows, counts)
         return Channels(row, raw.channel, start_ns, duration_ns, timing, raw.suspicion)
+
+
+class MergedBatches:
+    """Joins batches, with the operations sorted by member. Each member's keep their order.
+
+    It copies only the rows and the columns that are asked for.
+    """
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self._ops: list[Ops] = []
+        n_channels = 0
+        details: dict[str, list[Columns]] = {}
+        for batch in batches:
+            first_channel = batch.ops.first_channel + np.int32(n_channels)
+            self._ops.append(replace(batch.ops, first_channel=first_channel))
+            n_channels += sum(map(len, batch.raw_channels))
+            for table, columns in batch.details.items():
+                details.setdefault(table, []).append(columns)
+        self._runs = Runs.sorting([each.member for each in self._ops])
+        self.raw_channels = [part for batch in batches for part in batch.raw_channels]
+        self.details = {table: joined(parts) for table, parts in details.items()}
+
+    def columns(self, table: type[_Rows]) -> _Rows:
+        """Return those columns of `Ops` that another kind of table has."""
+        names = table.names()
+        return self._runs.join([table(*(getattr(ops, n) for n in names)) for ops in self._ops])
+
+    def ops(self, is_wanted: Array) -> Ops:
+        return self._runs.keeping(is_wanted).join(self._ops)
+
+    def whole(self) -> Batch:
+        return Batch(self._runs.join(self._ops), self.raw_channels, self.details)

@@ -23,9 +23,9 @@ from nccl_prof.reader.rounds import RoundNews, SourceStatus
 from nccl_prof.reader.shapes import ShapeTable, shape_of
 from nccl_prof.reader.streams import StreamReader
 from nccl_prof.reader.survey import Source, Survey
-from nccl_prof.reader.tables import Batch, RawChannels, Suspicion
+from nccl_prof.reader.tables import LEFT_OUT, Batch, RawChannels, Suspicion
 from nccl_prof.reader.timing.channel_times import shortest_waits_ns, states_of, time_operations
-from nccl_prof.reader.timing.records import NEVER, ChannelRecords, MemberRecords, OpRecords, Records
+from nccl_prof.reader.timing.records import NEVER, ChannelRecords, ChannelSummary, MemberRecords, OpRecords, Records
 from nccl_prof.reader.timing.screening import Screened, ShiftHistory, is_send_to_self, screen
 from nccl_prof.reader.timing.settling import find_settled
 
@@ -168,7 +168,7 @@ class TraceReader:
             decoder, context = self._decoder_of(owner)
             columns = (channels[name] for name in ("op", "start", "end", "channel"))
             decoder.set_channels(context, *columns)
-        ops, channels, members = _format.collect(workers)
+        ops, channels, summary, members = _format.collect(workers)
 
         shapes = self._shapes
         new = self._interner.since(len(self._shape_of_interned))
@@ -187,6 +187,7 @@ class TraceReader:
         return Records(
             OpRecords(**ops | {"shape": shape}),
             ChannelRecords(**channels),
+            ChannelSummary(**summary),
             MemberRecords(member, self._index.rank[member], **members),
         )
 
@@ -237,7 +238,8 @@ class TraceReader:
             records, ops, screened.is_doubted, has_network, has_ended, written_ns, max_held
         )
         _format.release(workers, settled.n_settled, has_ended)
-        batch = Batch(ops.take(settled.is_settled), raw)
+        ops.member[settled.held_rows] = LEFT_OUT
+        batch = Batch(ops, raw)
         self._remember(records, screened, settled.n_settled, batch)
         self._has_ended[numbers] = source_ended
 
@@ -269,7 +271,7 @@ class TraceReader:
         owner = records.owner[triggers]
         self._history.has_trigger[member[owner[triggers < cut[owner]]]] = True
         if screened.suspicion.any():
-            channels = batch.channels_of(np.arange(len(batch.ops)))
+            channels = batch.channels_of(np.flatnonzero(batch.ops.member != LEFT_OUT))
             is_shifted = np.isin(channels.suspicion, (Suspicion.SHIFT, Suspicion.REPAIRED_SHIFT))
             owners = batch.ops.member[channels.row[is_shifted]]
             self._history.add(owners, channels.channel[is_shifted])

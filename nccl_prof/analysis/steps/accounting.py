@@ -122,10 +122,7 @@ class _Books:
     ) -> None:
         self.source, self._numbering, self.keeper = decision.source, decision.numbering, keeper
         self.usage, self.ledger = Usage.zeros(index), Ledger.empty(index.n_workers, max_cells)
-        self._open, self._max_open_cells = (
-            OpenSteps(index.n_workers),
-            min(max_cells, _MAX_OPEN_CELLS),
-        )
+        self._open, self._max_open_cells = OpenSteps(), min(max_cells, _MAX_OPEN_CELLS)
 
     def add(self, held: Held, use_of_shape: Array, stages: Callable[[], Array]) -> None:
         kernels, gaps = held.kernels, held.gaps

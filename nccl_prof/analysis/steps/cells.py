@@ -83,51 +83,63 @@ class _CellList(Cells):
 class EndedSteps:
     """Holds the steps that some worker has completed. Incomplete cells are left out."""
 
-    def __init__(self, rows: _CellList, is_complete: Array, n_workers: int) -> None:
-        self._rows, self._n_workers = rows, n_workers
+    def __init__(self, parts: list[_CellList], n_complete: Array) -> None:
+        """Each worker has completed its steps below `n_complete`. No cell is in two parts."""
+        self._parts, self._n_workers = parts, len(n_complete)
+        step = np.concatenate([part.step for part in parts])
+        is_complete = np.concatenate(
+            [(part.step < n_complete.take(part.worker)) & part.is_present for part in parts]
+        )
         # Each row's step is counted from 1 here. The incomplete cells are in group 0.
-        self._before_first = int(rows.step.min()) - 1 if len(rows) else 0
-        self._group = (rows.step - self._before_first) * is_complete
+        self._before_first = int(step.min()) - 1 if len(step) else 0
+        self._group = (step - self._before_first) * is_complete
 
     @cached_property
     def times(self) -> StepTimes:
         """Return the medians over the workers."""
-        rows, group = self._rows, self._group
+        parts, group = self._parts, self._group
         used = 1 + np.flatnonzero(groups.group_count(group)[1:])
 
-        def medians(values: Array) -> Array:
-            found: Array = groups.lower_median(values, group)[used]
+        def medians(of_parts: list[Array]) -> Array:
+            found: Array = groups.lower_median(np.concatenate(of_parts), group)[used]
             return found
 
         step = number = used + self._before_first
-        if rows.label.max(initial=UNKNOWN) != UNKNOWN:
-            label = medians(rows.label)
+        if any(part.label.max(initial=UNKNOWN) != UNKNOWN for part in parts):
+            label = medians([part.label for part in parts])
             number = np.where(label == UNKNOWN, step, label)
-        start_ns = rows.first_start_ns
-        return StepTimes(step, number, medians(start_ns), medians(rows.end_ns - start_ns))
+        start_ns = medians([part.first_start_ns for part in parts])
+        duration_ns = medians([part.end_ns - part.first_start_ns for part in parts])
+        return StepTimes(step, number, start_ns, duration_ns)
 
     def cells(self, which: Array | slice = slice(None)) -> Cells:
         """Return the cells of these rows of `times`."""
-        wanted, rows = self.times.step[which] - self._before_first, self._rows
+        wanted = self.times.step[which] - self._before_first
         place_of_group = np.full(groups.n_groups(self._group), -1, np.int32)
         place_of_group[wanted] = np.arange(len(wanted))
-        place = place_of_group.take(self._group)
-        chosen = np.flatnonzero(place >= 0)
-        row = np.full((len(wanted), self._n_workers), -1)
-        row[place[chosen], rows.worker[chosen]] = chosen
-        columns = [getattr(rows, name).take(row) for name in Cells.names()]
-        if (is_missing := row < 0).any():
-            for column in columns:
-                column[is_missing] = 0
-        return Cells(*columns)
+        cells, first = Cells.zeros(len(wanted), self._n_workers), 0
+        for part in self._parts:
+            place = place_of_group.take(self._group[first : first + len(part)])
+            rows = np.flatnonzero(place >= 0)
+            cell = place[rows] * np.int64(self._n_workers) + part.worker[rows]
+            for name, column in vars(cells).items():
+                column.put(cell, getattr(part, name).take(rows))
+            first += len(part)
+        return cells
+
+
+def _joined(parts: list[_CellList]) -> _CellList:
+    return Runs.sorting([each.worker for each in parts]).join(parts).merged()
 
 
 class OpenSteps:
     """Sums up kernels into the cells of steps that may not be complete yet."""
 
-    def __init__(self, n_workers: int) -> None:
-        self.first_step, self._end_step, self._n_workers = 0, 0, n_workers
-        self._rows = _CellList(*np.empty((len(_CellList.names()), 0), np.int64))
+    def __init__(self) -> None:
+        self.first_step, self._end_step = 0, 0
+        # The latest window's cells are kept apart, since most of them may be closed before the next
+        # window comes, and then they are never copied.
+        self._parts = [_CellList(*np.empty((len(_CellList.names()), 0), np.int64))]
 
     def __len__(self) -> int:
         return self._end_step - self.first_step
@@ -153,20 +165,24 @@ class OpenSteps:
         if len(new) == 0:
             return
         new = new.merged()
-        parts = [self._rows, new]
         if len(self) == 0:
             self.first_step = int(new.step.min())
         self._end_step = max(self._end_step, int(new.step.max()) + 1)
-        self._rows = Runs.sorting([each.worker for each in parts]).join(parts).merged()
+        # Each worker's first new cell may continue an older one, so it moves to the older cells.
+        first = groups.run_starts(new.worker)
+        self._parts = [_joined([*self._open_parts(), new.take(first)]), new]
+        new.n_kernels[first] = 0
+
+    def _open_parts(self) -> list[_CellList]:
+        return [part.take(part.is_present & (part.step >= self.first_step)) for part in self._parts]
 
     def peek(self, n_complete: Array) -> EndedSteps:
         """Return the steps that have ended. Each worker has completed `n_complete` of them."""
-        rows = self._rows
-        return EndedSteps(rows, rows.step < n_complete[rows.worker], self._n_workers)
+        return EndedSteps(self._parts, n_complete)
 
     def close(self, n_steps: int, n_complete: Array) -> EndedSteps:
         """Return the oldest steps as `peek` does, and forget them."""
         self.first_step += n_steps
         closed = self.peek(np.minimum(n_complete, self.first_step))
-        self._rows = self._rows.take(self._rows.step >= self.first_step)
+        self._parts = self._open_parts()
         return closed

@@ -143,9 +143,10 @@ class ByPattern:
 
         A step that begins right at that end has no kernel yet, but the one before it is complete.
         """
-        room = end[worker] - rows
-        step[rows[room > 0]] = new[room > 0]
-        self.n_complete[worker[room == 0]] = new[room == 0]
+        room = end.take(worker) - rows
+        is_inside, at_end = room > 0, np.flatnonzero(room == 0)
+        step[rows[is_inside]] = new[is_inside]
+        self.n_complete[worker[at_end]] = new[at_end]
 
 
 class ByIntervals:

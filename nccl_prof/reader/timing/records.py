@@ -1,6 +1,6 @@
 """Defines the columns in which the decoders show the records that they hold.
 
-csrc/reader/worker_records.h fills them, and has more on each column. A *member* is one rank of one
+csrc/reader/columns.h fills them, and has more on each column. A *member* is one rank of one
 communicator.
 """
 
@@ -89,6 +89,7 @@ class Records:
 
     ops: OpRecords
     channels: ChannelRecords
+    summary: ChannelSummary  # This takes every channel to be trusted.
     members: MemberRecords
 
     def for_each_op(self, of_member: Array) -> Array:
@@ -117,7 +118,7 @@ class Records:
         result[has_ops] = reduce.reduceat(values, self.first_op[:-1][has_ops])
         return result
 
-    def summarise_channels(self, is_trusted: Array | None = None) -> ChannelSummary:
+    def summarise_channels(self, is_trusted: Array) -> ChannelSummary:
         start, end, channel = self.channels.start, self.channels.end, self.channels.channel
         return ChannelSummary(
             **_format.summarise_channels(self.ops.n_channels, start, end, channel, is_trusted)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nccl_prof import _format
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.shapes import ShapeTable
@@ -81,22 +82,9 @@ def _fails_cheap_test(
     is_early = summary.first_start < not_before - CALL_MARGIN_NS
     if not records.ops.is_call_time.all():
         is_early |= (enqueued != UNKNOWN) & (summary.first_end < enqueued - ENQUEUE_MARGIN_NS)
-    fails: Array = records.by_member(np.logical_or, is_early, False)
-
-    is_reported = records.ops.n_channels > 0
-    rows = slice(None) if is_reported.all() else is_reported
-    owner, first_start, last_start = (
-        column[rows] for column in (records.owner, summary.first_start, summary.last_start)
-    )
-    first_end, last_end = summary.first_end[rows], summary.last_end[rows]
-    begins_kernel = groups.begins_run(owner, records.ops.kernel[rows])
-    if not begins_kernel.all():
-        kernel, owner = begins_kernel.cumsum() - 1, owner[begins_kernel]
-        first_start, first_end = (groups.group_min(x, kernel) for x in (first_start, first_end))
-        last_start, last_end = (groups.group_max(x, kernel) for x in (last_start, last_end))
-    overlaps = (first_start[1:] < last_end[:-1]) | (first_start[1:] <= last_start[:-1])
-    fails[owner[1:][overlaps & (owner[1:] == owner[:-1])]] = True
-    fails[owner[first_end < last_start]] = True
+    times = (summary.first_start, summary.last_start, summary.first_end, summary.last_end)
+    is_in_order = _format.ran_in_order(records.first_op, records.ops.kernel, *times)
+    fails: Array = records.by_member(np.logical_or, is_early, False) | ~is_in_order
     return fails
 
 
@@ -111,11 +99,11 @@ def is_send_to_self(records: Records, shapes: ShapeTable) -> Array:
 def screen(records: Records, shapes: ShapeTable, history: ShiftHistory) -> Screened:
     """Check all the channels' times. Those that can be repaired are changed in place."""
     ops, channels, members = records.ops, records.channels, records.members
-    summary, earliest = records.summarise_channels(), _earliest_starts(records)
+    summary, earliest = records.summary, _earliest_starts(records)
     not_before, enqueued = earliest - ops.slack_ns, _enqueue_times(records)
     is_doubted = _fails_cheap_test(records, summary, not_before, enqueued)
     is_doubted = members.reports_channels & (is_doubted | history.has_shift[members.member])
-    suspicion = channels.is_invalid * np.uint8(Suspicion.INVALID)
+    suspicion = channels.is_invalid.view(np.uint8) * np.uint8(Suspicion.INVALID)
     to_self = is_send_to_self(records, shapes) if is_doubted.any() else is_doubted
     for index in np.flatnonzero(is_doubted).tolist():
         member, rows = int(members.member[index]), slice(*records.first_op[index : index + 2])

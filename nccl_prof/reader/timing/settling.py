@@ -31,9 +31,9 @@ _WAIT_FOR_ENQUEUE_NS = 60 * 10**9
 
 @dataclass(frozen=True)
 class Settled:
-    """`is_settled` has a value for each operation. The other fields have one for each member."""
+    """Says which operations are settled. Each field but the first has a value for each member."""
 
-    is_settled: Array
+    held_rows: Array  # The rows of the operations that are not settled.
     n_settled: Array
     n_hurried: Array  # Those that count as settled only because too many rows were held.
     latest_ns: Array  # The time of its latest start, or else of its latest call, or LOWEST.
@@ -89,10 +89,8 @@ def find_settled(
     kernels = np.append(np.flatnonzero(begins_kernel), len(ops))
     cut = np.where(has_ended, end, kernels[np.searchsorted(kernels, forced_end, "right") - 1])
 
-    held = groups.expand_ranges(cut, end - cut)
-    is_settled = np.ones(len(ops), bool)
-    is_settled[held] = False
-    held = held[is_timed[held]]
+    held_rows = groups.expand_ranges(cut, end - cut)
+    held = held_rows[is_timed[held_rows]]
     held_ns = groups.group_min(time_ns[held], records.owner[held], len(members))
     n_hurried = (cut - ready_end).clip(0) * ~has_ended
-    return Settled(is_settled, cut - first, n_hurried, latest_ns, held_ns)
+    return Settled(held_rows, cut - first, n_hurried, latest_ns, held_ns)

@@ -1,0 +1,17 @@
+// Makes a decoder forget the records that a reader is finished with.
+#pragma once
+
+#include <cstddef>
+
+#include "format/stream_decoder.h"
+#include "reader/rows.h"
+
+namespace ncclprof::reader {
+
+// Forgets the first rows, with their channels. With `is_final`, no more records will come.
+void release_rows(format::EventDecoder& decoder, const ChannelRuns& runs, size_t n_rows, bool is_final);
+
+// Forgets each context's old operations. It keeps all that may be unfinished, and `n_kept` before those.
+void keep_latest(format::DecodedStream& stream, size_t n_kept);
+
+}  // namespace ncclprof::reader
