@@ -75,15 +75,18 @@ def release(workers: list[WorkerRecords], n_rows: _Array, is_final: _Array, /) -
 def summarise_channels(
     n_channels: _Array, start: _Array, end: _Array, channel: _Array, is_trusted: _Array, /
 ) -> _Columns: ...
-def ran_in_order(
-    first_op: _Array,
-    kernel: _Array,
-    first_start: _Array,
-    last_start: _Array,
-    first_end: _Array,
-    last_end: _Array,
+def ran_in_order(members: object, ops: object, summary: object, /) -> _Array: ...
+def time_operations(
+    members: object,
+    ops: object,
+    summary: object,
+    is_done: _Array,
+    element_bytes: _Array,
+    is_per_rank: _Array,
+    n_ranks: _Array,
+    to_timeline_ns: _Array,
     /,
-) -> _Array: ...
+) -> _Columns: ...
 def factorize(keys: list[_Array], /) -> _Array: ...
 def group_max(values: _Array, group: _Array, min_groups: int, /) -> _Array: ...
 def group_min(values: _Array, group: _Array, min_groups: int, /) -> _Array: ...

@@ -15,6 +15,7 @@
 #include "reader/clock_fit.h"
 #include "reader/groups.h"
 #include "reader/histogram.h"
+#include "reader/op_times.h"
 #include "reader/release.h"
 #include "reader/replay.h"
 #include "reader/tail.h"
@@ -168,20 +169,69 @@ void require_length(const Array& column, size_t n_rows) {
   }
 }
 
-// Returns a flag for each member. Its rows begin at `first_op`, whose last value is the number of all rows.
-nb::object ran_in_order(const InputArray<int64_t>& first_op, const InputArray<int64_t>& kernel,
-                        const InputArray<int64_t>& first_start, const InputArray<int64_t>& last_start,
-                        const InputArray<int64_t>& first_end, const InputArray<int64_t>& last_end) {
-  for (const auto* column : {&first_start, &last_start, &first_end, &last_end}) {
-    require_length(*column, kernel.size());
+// Returns a column of a table, which is a Python object with an array for each. The table keeps the array alive.
+template <class T>
+const T* column_of(nb::handle table, const char* name) {
+  const auto column = nb::cast<InputArray<T>>(table.attr(name), false);
+  require_length(column, nb::len(table));
+  return column.data();
+}
+
+// Calls `visit(member, first, end)` with the rows of each member, which follow one another.
+template <class Visit>
+void for_each_member(nb::handle members, size_t n_rows, Visit visit) {
+  const auto* const n_ops = column_of<int64_t>(members, "n_ops");
+  for (size_t member = 0, first = 0, n_members = nb::len(members); member < n_members; ++member) {
+    const size_t end = first + std::min(static_cast<size_t>(n_ops[member]), n_rows - first);
+    visit(member, std::exchange(first, end), end);
   }
-  const reader::KernelTimes times{kernel.data(), first_start.data(), last_start.data(), first_end.data(), last_end.data()};
+}
+
+// Returns a flag for each member. The arguments are tables from nccl_prof/reader/timing/records.py.
+nb::object ran_in_order(nb::handle members, nb::handle ops, nb::handle summary) {
+  const auto times = [&](const char* name) { return column_of<int64_t>(summary, name); };
+  const reader::KernelTimes kernels{column_of<int64_t>(ops, "kernel"), times("first_start"), times("last_start"),
+                                    times("first_end"), times("last_end")};
   std::vector<uint8_t> result;
-  for (size_t next = 1; next < first_op.size(); ++next) {
-    const size_t end = std::min(static_cast<size_t>(first_op(next)), kernel.size());
-    result.push_back(reader::ran_in_order(times, static_cast<size_t>(first_op(next - 1)), end) ? 1 : 0);
-  }
+  for_each_member(members, std::min(nb::len(ops), nb::len(summary)), [&](size_t /*member*/, size_t first, size_t end) {
+    result.push_back(reader::ran_in_order(kernels, first, end) ? 1 : 0);
+  });
   return to_array<bool>(result);
+}
+
+nb::dict time_operations(nb::handle members, nb::handle ops, nb::handle summary, const InputArray<bool>& is_done,
+                         const InputArray<int64_t>& element_bytes, const InputArray<bool>& is_per_rank,
+                         const InputArray<int64_t>& n_ranks, const InputArray<int64_t>& to_timeline_ns) {
+  require_length(is_done, nb::len(ops));
+  require_length(is_done, nb::len(summary));
+  require_length(is_per_rank, element_bytes.size());
+  require_length(n_ranks, nb::len(members));
+  require_length(to_timeline_ns, nb::len(members));
+  const auto times = [&](const char* name) { return column_of<int64_t>(summary, name); };
+  const reader::UntimedOps untimed{column_of<int64_t>(ops, "count"),
+                                   column_of<int32_t>(ops, "n_channels"),
+                                   column_of<int64_t>(ops, "offset_ns"),
+                                   times("first_start"),
+                                   times("first_end"),
+                                   times("last_end"),
+                                   column_of<int32_t>(summary, "n_timed"),
+                                   column_of<int32_t>(ops, "shape"),
+                                   is_done.data()};
+  const reader::ShapeSizes shapes{element_bytes.size(), element_bytes.data(), is_per_rank.data()};
+  const auto* const is_placed = column_of<bool>(members, "is_placed");
+  reader::OpTimes out(is_done.size());
+  for_each_member(members, is_done.size(), [&](size_t member, size_t first, size_t end) {
+    const reader::MemberTiming own{n_ranks(member), to_timeline_ns(member), is_placed[member]};
+    reader::time_operations(untimed, shapes, own, first, end, out);
+  });
+  nb::dict result;
+  result["bytes"] = to_array(out.bytes);
+  result["start_ns"] = to_array(out.start_ns);
+  result["duration_ns"] = to_array(out.duration_ns);
+  result["channel_offset_ns"] = to_array(out.channel_offset_ns);
+  result["n_channels_left_out"] = to_array(out.n_channels_left_out);
+  result["end_spread_ns"] = to_array(out.end_spread_ns);
+  return result;
 }
 
 // Reads a column in its own type, which saves a copy.
@@ -257,7 +307,8 @@ nb::object offsets_ns(const InputArray<int64_t>& worker, const InputArray<int64_
   require_length(zero_ns, n_workers);
   require_length(offset_ns, n_workers);
   require_length(slope, n_workers);
-  const reader::Alignment alignment{n_workers, zero_ns.data(), offset_ns.data(), slope.data(), wander_ns.data(), wander_ns.shape(1), stretch_ns};
+  const reader::Alignment alignment{n_workers,        zero_ns.data(),     offset_ns.data(), slope.data(),
+                                    wander_ns.data(), wander_ns.shape(1), stretch_ns};
   reader::Column result = reader::offsets_ns(alignment, worker.data(), time_ns.data(), worker.size());
   return to_array(result);
 }
@@ -350,6 +401,7 @@ void define_reader(nb::module_& module) {
              nb::arg("waits"), nb::arg("events"));
   module.def("offsets_ns", offsets_ns);
   module.def("ran_in_order", ran_in_order);
+  module.def("time_operations", time_operations);
   module.def("copy_runs", copy_runs);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("fit_clock", fit_clock);

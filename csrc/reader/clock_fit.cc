@@ -34,6 +34,7 @@ double slope_between(const Point& left, const Point& right) { return (right.y - 
 // Returns the corners of the lower convex hull. It must also pass through the pinned points.
 Points lower_hull(const Points& points, const std::vector<bool>& is_pinned = {}) {
   Points hull;
+  hull.reserve(points.size());
   size_t n_fixed = 1;
   for (size_t i = 0; i < points.size(); ++i) {
     while (hull.size() > n_fixed &&
@@ -82,6 +83,7 @@ void lower_late_anchors(Points& points, double slope) {
   const double rising = std::max(slope, 0.0) + kDriftSlack;
   const double falling = std::min(slope, 0.0) - kDriftSlack;
   std::vector<double> from_left;
+  from_left.reserve(points.size());
   double lowest = INFINITY;
   for (const Point& point : points) {
     lowest = std::min(lowest, point.y - (rising * point.x));
@@ -144,6 +146,7 @@ std::optional<ClockFit> fit_clock(std::vector<Anchor> anchors) {
 
   // Of anchors with the same GPU time, only the earliest matters.
   Points points;
+  points.reserve(anchors.size());
   for (const Anchor& anchor : anchors) {
     const double ticks = anchor.gpu_time < fit.gpu_zero
                              ? -static_cast<double>(static_cast<uint64_t>(format::minus(fit.gpu_zero, anchor.gpu_time)))
@@ -162,6 +165,7 @@ std::optional<ClockFit> fit_clock(std::vector<Anchor> anchors) {
   const double slope = middle_slope(points);
   lower_late_anchors(points, slope);
   fit.knots = lower_hull(points, best_of_each_period(points, slope));
+  fit.knots.shrink_to_fit();
   fit.is_steady = kMinBelievableSlope < slope && slope < kMaxBelievableSlope;
   if (fit.is_steady && points.back().x - points.front().x >= kMinDriftSpanNs) {
     fit.drift = slope;

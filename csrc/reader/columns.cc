@@ -101,10 +101,13 @@ void append_channels(const Records& records, const ChannelRuns& runs, const Buff
 }
 
 // NOLINTNEXTLINE(readability-implicit-bool-conversion): with no branch, a loop over this can be vectorized.
-bool is_impossible(int64_t start, int64_t end, int64_t limit) { return (start <= -limit) | (end < start) | (end >= limit); }
+bool is_impossible(int64_t start, int64_t end, int64_t limit) {
+  return (start <= -limit) | (end < start) | (end >= limit);
+}
 
 // Moves times to another zero, unless some pair of a start and an end is impossible. Returns whether it did.
-NCCL_PROF_VECTORIZED bool shift_if_all_possible(int64_t* starts, int64_t* ends, size_t n_rows, int64_t zero, int64_t limit) {
+NCCL_PROF_VECTORIZED bool shift_if_all_possible(int64_t* starts, int64_t* ends, size_t n_rows, int64_t zero,
+                                                int64_t limit) {
   int64_t n_impossible = 0;
   for (size_t row = 0; row < n_rows; ++row) {
     const int64_t start = minus(starts[row], zero);
@@ -161,7 +164,8 @@ void set_offsets(const ClockFit& clock, size_t first_op, Columns& out) {
 
 }  // namespace
 
-void append_member(const DecodedContext& context, const ChannelRuns& runs, const std::optional<ClockFit>& fit, Columns& out) {
+void append_member(const DecodedContext& context, const ChannelRuns& runs, const std::optional<ClockFit>& fit,
+                   Columns& out) {
   const format::EventDecoder& decoder = context.decoder;
   const size_t first_op = out.ops.number.size();
   const size_t first_channel = out.channels.start.size();
@@ -180,7 +184,8 @@ void append_member(const DecodedContext& context, const ChannelRuns& runs, const
   const int64_t limit = uses_gpu_clock ? kFarthestTicks / static_cast<int64_t>(clock.tick_ns) : kMaxSaneValue;
   convert_ticks(clock, limit, first_channel, out.channels);
   const ChannelColumns& channels = out.channels;
-  const ChannelView own{channels.start.data() + first_channel, channels.end.data() + first_channel, channels.channel.data() + first_channel, nullptr};
+  const ChannelView own{channels.start.data() + first_channel, channels.end.data() + first_channel,
+                        channels.channel.data() + first_channel, nullptr};
   append_summaries(out.ops.n_channels.data() + first_op, out.ops.number.size() - first_op, own, out.summary);
   set_offsets(clock, first_op, out);
 

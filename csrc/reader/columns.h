@@ -75,6 +75,7 @@ struct Columns {
 };
 
 // Appends all that is held for a member, whose records must be sorted. `fit` is that of its GPU's clock.
-void append_member(const format::DecodedContext& context, const ChannelRuns& runs, const std::optional<ClockFit>& fit, Columns& out);
+void append_member(const format::DecodedContext& context, const ChannelRuns& runs, const std::optional<ClockFit>& fit,
+                   Columns& out);
 
 }  // namespace ncclprof::reader

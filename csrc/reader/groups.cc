@@ -120,8 +120,7 @@ size_t count_groups(const Grouping& groups) {
 
 // Combines `value_of(row)` over each group.
 template <class ValueOf, class Combine>
-Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of,
-                                                    Combine combine) {
+Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
   constexpr size_t kBlockRows = 16;
   Column result(count_groups(groups), empty);
   int64_t* const of_group = result.data();

@@ -50,7 +50,9 @@ Histogram make_histogram(const int64_t* values, const Grouping& groups) {
     }
     const uint64_t key = key_of(row);
     const size_t place = table.number_of(static_cast<int64_t>(key));
-    tallies.resize(table.values().size());
+    if (place == tallies.size()) {
+      tallies.emplace_back();
+    }
     // A run of rows in one bucket needs only one lookup. A negative value has another key, and so ends the run.
     Tally tally = tallies[place];
     for (; row < n_rows && key_of(row) == key; ++row) {

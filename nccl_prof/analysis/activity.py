@@ -11,7 +11,7 @@ from nccl_prof.analysis.recent_calls import RecentCalls
 from nccl_prof.pipeline.matching import Pattern
 from nccl_prof.pipeline.window import Window
 from nccl_prof.reader import groups
-from nccl_prof.reader.columns import UNKNOWN, Array, Columns, first_known, n_rows
+from nccl_prof.reader.columns import UNKNOWN, Array, Columns, first_known, n_rows, rows_of
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.tables import Batch, Ops, State
 
@@ -46,18 +46,26 @@ def _oldest(unfinished: Ops) -> Ops:
     return unfinished.take(groups.ordinals(unfinished.member) < _MAX_UNFINISHED_PER_MEMBER)
 
 
-def _last_passed(window: Window, func: Array, is_unfinished: Array) -> Columns:
-    ops, is_p2p = window.ops, window.shapes.flag("is_p2p")
-    keys = {"member": window.member, "func": func, "enqueued": ops.enqueued}
-    keys["partner"] = ops.peer * is_p2p[window.shape] if is_p2p.any() else np.zeros_like(func)
-    series, rows = groups.factorize(*keys.values()), np.arange(len(ops))
-    if is_unfinished.any():
-        series, rows = series[~is_unfinished], rows[~is_unfinished]
-    n_calls = groups.group_count(series)
-    last = groups.group_max(rows, series)[n_calls > 0]
-    columns = keys | {name: getattr(ops, name) for name in _OF_LAST_CALL}
-    last_calls = {name: column[last].astype(np.int64) for name, column in columns.items()}
-    return last_calls | {"n_calls": n_calls[n_calls > 0]}
+def _repeated_calls(ops: Ops) -> tuple[Array, Array]:
+    """Return the last row and the length of each run of equal calls that are in the same state."""
+    last = groups.run_ends(ops.member, ops.shape, ops.peer, ops.bytes, ops.enqueued, ops.state)
+    return last, np.diff(last, prepend=-1)
+
+
+def _last_passed(window: Window, rows: Array, n_repeats: Array) -> Columns:
+    """Return rows for `Activity.last_passed`. Each of `rows` stands for `n_repeats` calls."""
+    ops, shape = window.ops, window.shape.take(rows)
+    keys = {
+        "member": ops.member.take(rows),
+        "func": window.shapes.func.take(shape),
+        "enqueued": ops.enqueued.take(rows),
+        "partner": ops.peer.take(rows) * window.shapes.flag("is_p2p").take(shape),
+    }
+    series = groups.factorize(*keys.values())
+    last = groups.group_max(np.arange(len(rows)), series)
+    columns = rows_of(keys, last) | {n: getattr(ops, n).take(rows[last]) for n in _OF_LAST_CALL}
+    last_calls = {name: column.astype(np.int64) for name, column in columns.items()}
+    return last_calls | {"n_calls": groups.group_sum(n_repeats, series)}
 
 
 def _longest_queued_ns(window: Window) -> int:
@@ -119,11 +127,14 @@ class Activity:
             "started_number": latest(ops.number, ops.start_ns != UNKNOWN),
             "done_number": latest(ops.number, is_done),
         }
-        func, is_collective = window.shapes.func[window.shape], window.pattern == Pattern.COLLECTIVE
-        is_call = is_done & is_collective
-        # A call that repeats the one before it adds nothing to the distinct calls.
-        new = np.flatnonzero(is_call & groups.begins_run(is_call, ops.member, ops.shape, ops.bytes))
-        calls = {"comm": window.comm[new], "func": func[new], "bytes": ops.bytes[new]}
+        rows, n_repeats = _repeated_calls(ops)
+        is_passed = ~is_unfinished.take(rows)
+        done = rows[(is_done & (window.pattern == Pattern.COLLECTIVE)).take(rows)]
+        calls = {
+            "comm": window.comm.take(done),
+            "func": window.shapes.func.take(ops.shape.take(done)),
+            "bytes": ops.bytes.take(done),
+        }
         stuck: set[int] = set()
         if (sends := window.details.get("transfers")) is not None:
             is_stuck = (sends["is_send"] == 1) & (sends["end_ns"] == UNKNOWN)
@@ -132,7 +143,7 @@ class Activity:
             )
         return _Summary(
             latest=times,
-            last_passed=_last_passed(window, func, is_unfinished),
+            last_passed=_last_passed(window, rows[is_passed], n_repeats[is_passed]),
             finished_calls=self.finished_calls.reduce(calls),
             recent_calls=self.recent_calls.summarise(window),
             unfinished=_oldest(ops.take(np.flatnonzero(is_unfinished))),

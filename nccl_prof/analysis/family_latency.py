@@ -100,9 +100,10 @@ class FamilyLatencies:
 
     def _calls(self, window: Window) -> _Calls:
         ops, rows = window.ops, self._only.rows(window)
-        operation = (_FIRST_FUNC + window.shapes.func)[window.shape[rows]]
+        operation = (_FIRST_FUNC + window.shapes.func).take(window.shape[rows])
         calls = _Calls(
-            key=self._family[window.comm[rows]] << _OPERATION_BITS | operation,
+            key=window.for_each_op(self._family[window.index.comm] << _OPERATION_BITS)[rows]
+            | operation,
             bytes=ops.bytes[rows],
             duration_ns=ops.duration_ns[rows],
             waiting_ns=window.waiting_ns[rows],
@@ -116,16 +117,20 @@ class FamilyLatencies:
     def summarise(self, window: Window) -> tuple[Columns, Values]:
         calls = self._calls(window)
         group = groups.factorize(calls.key)
-        is_split = calls.waiting_ns != UNKNOWN
-        waiting_ns = calls.waiting_ns * is_split
+        # These sums leave out the calls whose waiting is not known, by putting them in group 0.
+        split_group = np.where(calls.waiting_ns == UNKNOWN, 0, group + 1)
+        waiting_ns, duration_ns, n_bytes = (
+            groups.group_sum(values, split_group, groups.n_groups(group) + 1)[1:]
+            for values in (calls.waiting_ns, calls.duration_ns, calls.bytes.clip(0))
+        )
         totals = {
             "key": groups.group_max(calls.key, group),
             "least": groups.group_min(calls.bytes, group),
             "most": groups.group_max(calls.bytes, group),
             "calls": groups.group_count(group),
-            "waiting_ns": groups.group_sum(waiting_ns, group),
-            "transfer_ns": groups.group_sum(calls.duration_ns * is_split - waiting_ns, group),
-            "transfer_bytes": groups.group_sum(calls.bytes.clip(0) * is_split, group),
+            "waiting_ns": waiting_ns,
+            "transfer_ns": duration_ns - waiting_ns,
+            "transfer_bytes": n_bytes,
         }
         return totals, self._durations.summarise(group, calls.duration_ns)
 

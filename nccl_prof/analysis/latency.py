@@ -175,7 +175,8 @@ class OperationLatencies:
         group, sizes = self._sizes.summarise(window, rows)
         call_ns, start_ns, took_ns = ops.call_ns[rows], ops.start_ns[rows], ops.duration_ns[rows]
         waiting_ns = window.waiting_ns[rows]
-        queued_ns, transfer_ns = np.maximum(start_ns - call_ns, 0), took_ns - waiting_ns
+        queued_ns, transfer_ns = start_ns - call_ns, took_ns - waiting_ns
+        np.maximum(queued_ns, 0, out=queued_ns)
         queued_ns[(start_ns == UNKNOWN) | (call_ns == UNKNOWN)] = -1
         transfer_ns[waiting_ns == UNKNOWN] = -1
         times = {

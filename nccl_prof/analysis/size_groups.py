@@ -105,7 +105,7 @@ class SizeGroups:
         pairs = groups.first_rows(groups.factorize(group, shape))
         for number, used in zip(group[pairs].tolist(), shape[pairs].tolist(), strict=True):
             tallies[number].shapes.add(used)
-        return group[kind], tallies
+        return group.take(kind), tallies
 
     def add(self, tallies: list[SizeTally]) -> Array:
         """Add a window's tallies, and return the key of each."""

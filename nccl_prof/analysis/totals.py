@@ -29,6 +29,8 @@ class Untimed(IntEnum):
 
 def _earliest_ns(times_ns: Array) -> int:
     """Return the earliest known time, or HIGHEST if none is known."""
+    if (earliest_ns := int(times_ns.min(initial=groups.HIGHEST))) != UNKNOWN:
+        return earliest_ns
     return int(times_ns.min(initial=groups.HIGHEST, where=times_ns != UNKNOWN))
 
 

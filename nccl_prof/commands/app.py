@@ -30,7 +30,7 @@ from nccl_prof.commands import (
 _READ_ONLY_COMMANDS = ("report", "channels", "diagnose", "top", "diff", "query", "export", "hosts")
 # Reading a trace makes many objects that live to the end. By default, Python would search them for
 # cycles after every 700 new ones.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = Typer(
     add_completion=False,
@@ -87,10 +87,12 @@ def _options(
     ] = False,
 ) -> None:
     """A profiler for NCCL: how long each collective takes, channel by channel."""
-    # NumPy's OpenBLAS starts threads that busy-wait for a while, and no analysis needs them. Only
-    # the read-only commands turn them off, because a job that we start would inherit the variable.
+    # Only the read-only commands set these variables, because a job would inherit them.
     if context.invoked_subcommand in _READ_ONLY_COMMANDS:
+        # NumPy's OpenBLAS starts threads that busy-wait for a while, and no analysis needs them.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # In a virtual machine, getting huge pages can take longer than our arrays live.
+        os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import sys
@@ -18,9 +17,6 @@ import nccl_prof
 if TYPE_CHECKING:
     from nccl_prof.reader.workspace import OnProgress
     from nccl_prof.reporters.terminal import Terminal
-
-# A large job has many small objects that all stay alive, so frequent collections only waste time.
-_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Format(str, Enum):
@@ -110,7 +106,6 @@ def prepare_to_read(name: list[str] | None, memory_limit: str | None) -> Reading
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     _format.keep_freed_memory()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     return ReadingOptions(
         names=_parse_renamings(name or []),
         memory_limit=memory_limit,

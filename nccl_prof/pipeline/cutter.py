@@ -152,7 +152,8 @@ class Cutter:
         if frontier_on is not None and len(keys):
             frontier = frontier_on(timeline, len(keys) - int(self.n_waiting.sum()))
             is_timed = (keys.start_ns != UNKNOWN) & (keys.duration_ns != UNKNOWN)
-            time_ns = time_ns + offset_ns + keys.duration_ns * is_timed
+            time_ns = time_ns + offset_ns
+            np.add(time_ns, keys.duration_ns, out=time_ns, where=is_timed)
             waits, n_hurried = must_wait(keys, matches, time_ns, index, self.shapes, frontier)
 
         goes, n_waiting = ~waits, np.bincount(keys.member[waits], minlength=index.n_members)

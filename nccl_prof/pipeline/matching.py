@@ -65,9 +65,8 @@ def series_keys(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> list[Arr
     messages from one rank to another also have their own count.
     """
     func = np.argsort(np.argsort([func or "" for func in shapes.funcs]))[shapes.func]
-    kind = np.where(shapes.flag("is_p2p"), 0, 1 + 2 * func + shapes.flag("is_copy_engine")).take(
-        ops.shape
-    )
+    kinds = np.where(shapes.flag("is_p2p"), 0, 1 + 2 * func + shapes.flag("is_copy_engine"))
+    kind = kinds.astype(np.int32).take(ops.shape)
     keys = [index.comm.take(ops.member), kind]
     if (is_p2p := kind == 0).any():
         rank, is_send = index.rank.take(ops.member), shapes.is_send.take(ops.shape)
@@ -125,7 +124,8 @@ def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Mat
     message = groups.factorize(*keys, seq)
     # Without kernel channels, all replays of a CUDA graph have the same `seq`. So they are matched
     # in their order on each rank.
-    repeat = groups.ordinals(2 * message + shapes.is_send.take(ops.shape), within=ops.member)
+    side = 2 * message + shapes.is_send.take(ops.shape) if shapes.is_send.any() else message
+    repeat = groups.ordinals(side, within=ops.member)
     if repeat.any():
         message = groups.factorize(message, repeat)
     pattern = np.full(len(ops), Pattern.COLLECTIVE, np.uint8)

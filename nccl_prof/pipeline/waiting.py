@@ -65,7 +65,7 @@ def must_wait(
     """
     lacks = _lacks_a_rank(ops, matches.message, index, shapes, frontier.is_open)
     unit_ns = groups.group_min(time_ns, matches.unit)
-    is_incomplete = groups.group_any(lacks[matches.message], matches.unit, len(unit_ns))
+    is_incomplete = groups.group_any(lacks.take(matches.message), matches.unit, len(unit_ns))
     if frontier.is_caught_up:
         is_incomplete &= unit_ns > frontier.now_ns - _MAX_WAIT_NS
     # While there is more to read, a reader soon hands over what it holds. On a communicator that
@@ -76,7 +76,9 @@ def must_wait(
         incomplete_ns[incomplete_ns > frontier.now_ns - _MAX_BLOCKING_NS],
         frontier.held_ns[frontier.held_ns > frontier.now_ns - max_held_ns],
     )
-    waits = (is_incomplete | (unit_ns >= blocking_ns.min(initial=groups.HIGHEST)))[matches.unit]
+    waits = (is_incomplete | (unit_ns >= blocking_ns.min(initial=groups.HIGHEST))).take(
+        matches.unit
+    )
     if np.count_nonzero(waits) <= frontier.max_waiting:
         return waits, 0
     # Too many are waiting, so the older half goes now.

@@ -55,6 +55,10 @@ class Window:
         greatest[counts > 0] = np.maximum.reduceat(values, (counts.cumsum() - counts)[counts > 0])
         return greatest.clip(groups.LOWEST)
 
+    def for_each_op(self, of_member: Array) -> Array:
+        """Repeat each member's value for each of its operations."""
+        return np.repeat(of_member, self._n_ops_by_member)
+
     # The properties below have a value for each operation.
 
     @cached_property
@@ -65,11 +69,11 @@ class Window:
 
     @cached_property
     def worker(self) -> Array:
-        return np.repeat(self.index.worker, self._n_ops_by_member)
+        return self.for_each_op(self.index.worker)
 
     @cached_property
     def comm(self) -> Array:
-        return np.repeat(self.index.comm, self._n_ops_by_member)
+        return self.for_each_op(self.index.comm)
 
     @cached_property
     def member(self) -> Array:
@@ -98,17 +102,15 @@ class Window:
         """Return the time from each operation's start until the last rank started, if known."""
         ops, collective, start_ns = self.ops, self.collective, self.ops.start_ns
         member = np.where(start_ns == UNKNOWN, UNKNOWN, self.member)
-        has_other_ranks = groups.group_min(member, collective) < groups.group_max(
-            member, collective
-        )
+        is_alone = groups.group_min(member, collective) >= groups.group_max(member, collective)
         # In an all-to-all, a Gather or a Scatter, a rank has arrived with its first operation.
         rows = np.flatnonzero((self.pattern > Pattern.PAIR) & (start_ns != UNKNOWN))
         if len(rows):
             part, start_ns = groups.factorize(collective[rows], member[rows]), start_ns.copy()
             start_ns[rows] = groups.group_min(start_ns[rows], part)[part]
-        waiting_ns: Array = groups.group_max(start_ns, collective)[collective] - ops.start_ns
-        np.minimum(np.maximum(waiting_ns, 0), ops.duration_ns, out=waiting_ns)
-        waiting_ns[~(self.is_timed & has_other_ranks[collective])] = UNKNOWN
+        waiting_ns: Array = groups.group_max(start_ns, collective).take(collective) - ops.start_ns
+        np.minimum(np.maximum(waiting_ns, 0, out=waiting_ns), ops.duration_ns, out=waiting_ns)
+        waiting_ns[~self.is_timed | is_alone.take(collective)] = UNKNOWN
         return waiting_ns
 
     @cached_property

@@ -10,7 +10,8 @@ from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.streams import ImportedRows
 from nccl_prof.reader.survey import Survey
 from nccl_prof.reader.tables import Batch, Ops, RawChannels, Timing
-from nccl_prof.reader.timing.channel_times import MAX_SPREAD_NS
+
+_MAX_SPREAD_NS = 2**31 - 1  # The spread of an operation's channel ends is stored in 32 bits.
 
 
 def _batch_of(rows: ImportedRows, member: int, to_timeline_ns: int, shapes: ShapeTable) -> Batch:
@@ -34,7 +35,7 @@ def _batch_of(rows: ImportedRows, member: int, to_timeline_ns: int, shapes: Shap
         "n_channels": n_channels,
         "n_channels_left_out": zeros,
         "lowest_channel": groups.group_min(channels["channel"], op, n_ops),
-        "end_spread_ns": (spread_ns * (n_channels > 0)).clip(0, MAX_SPREAD_NS),
+        "end_spread_ns": (spread_ns * (n_channels > 0)).clip(0, _MAX_SPREAD_NS),
         "first_channel": n_channels.cumsum() - n_channels,
         "channel_offset_ns": zeros + to_timeline_ns,
         "channel_timing": zeros + Timing.HOST,

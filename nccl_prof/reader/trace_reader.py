@@ -25,7 +25,14 @@ from nccl_prof.reader.streams import StreamReader
 from nccl_prof.reader.survey import Source, Survey
 from nccl_prof.reader.tables import LEFT_OUT, Batch, RawChannels, Suspicion
 from nccl_prof.reader.timing.channel_times import shortest_waits_ns, states_of, time_operations
-from nccl_prof.reader.timing.records import NEVER, ChannelRecords, ChannelSummary, MemberRecords, OpRecords, Records
+from nccl_prof.reader.timing.records import (
+    NEVER,
+    ChannelRecords,
+    ChannelSummary,
+    MemberRecords,
+    OpRecords,
+    Records,
+)
 from nccl_prof.reader.timing.screening import Screened, ShiftHistory, is_send_to_self, screen
 from nccl_prof.reader.timing.settling import find_settled
 

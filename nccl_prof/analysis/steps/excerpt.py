@@ -6,6 +6,7 @@ Its *slot* is its place in a step. Its *peers* are the other ranks' kernels in t
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,12 @@ MIN_GAP_NS = 100_000
 _CLOCK_ERROR_DIVISOR = 1000
 
 
+class _Ends(NamedTuple):
+    count: int
+    first_ns: int
+    last_ns: int
+
+
 @dataclass(frozen=True)
 class Part:
     """Holds one window's kernels, with their gaps and their steps."""
@@ -34,6 +41,12 @@ class Part:
     gaps: Gaps
     step: Array
     messages: Messages
+
+    @cached_property
+    def later_ends(self) -> _Ends | None:
+        """Sum up the ends of the kernels after the first step, if there are any."""
+        end_ns = self.kernels.end_ns if self.step.min() > 0 else self.kernels.end_ns[self.step > 0]
+        return _Ends(len(end_ns), int(end_ns.min()), int(end_ns.max())) if len(end_ns) else None
 
 
 @dataclass(frozen=True)
@@ -118,10 +131,9 @@ class ExcerptKeeper:
     @classmethod
     def _ns_per_kernel(cls, parts: list[Part]) -> float:
         """Return the pace of the job. Start-up and the first step do not count."""
-        ends_ns = [part.kernels.end_ns[part.step > 0] for part in parts]
-        if not (ends_ns := [end_ns for end_ns in ends_ns if len(end_ns)]):
+        if not (counted := [part.later_ends for part in parts if part.later_ends]):
             return 0
-        return float(ends_ns[-1].max() - ends_ns[0].min()) / sum(map(len, ends_ns))
+        return (counted[-1].last_ns - counted[0].first_ns) / sum(each.count for each in counted)
 
     def add(self, part: Part) -> None:
         self._open.append(part)

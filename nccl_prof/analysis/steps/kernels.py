@@ -85,10 +85,12 @@ class Messages(Table):
 
 def mixed(keys: Array) -> Array:
     """Scramble integers, so that a sum of the results identifies a set of the keys."""
-    bits = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = keys.astype(np.uint64)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(29)
-    scrambled: Array = (bits * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(24)).astype(np.int64)
-    return scrambled
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits >>= np.uint64(24)
+    return bits.view(np.int64)
 
 
 def has_starts(window: Window) -> bool:
@@ -130,7 +132,7 @@ def _flags(window: Window) -> Array:
     size = window.ops.bytes
     is_tiny = (size <= MAX_TINY_BYTES) & (size != UNKNOWN) & (pattern == Pattern.COLLECTIVE)
     # Flag.TINY is 1, so the booleans can serve as that flag without a copy.
-    flags: Array = of_shape.astype(np.uint8)[window.shape] | is_tiny.view(np.uint8)
+    flags: Array = of_shape.astype(np.uint8).take(window.shape) | is_tiny.view(np.uint8)
     flags |= (pattern == Pattern.PAIR).view(np.uint8) * np.uint8(Flag.PAIR)
     return flags
 
@@ -138,13 +140,13 @@ def _flags(window: Window) -> Array:
 def _kinds(window: Window, family: Array, flags: Array) -> Array:
     """Hash each operation's family and function, whether it is tiny, and where a message goes."""
     ops, index, pattern = window.ops, window.index, window.pattern
-    what = window.shapes.func_hash[window.shape]
+    what = window.shapes.func_hash.take(window.shape)
     if len(rows := np.flatnonzero(pattern != Pattern.COLLECTIVE)):
         member = ops.member[rows]
         distance = (ops.peer[rows] - index.rank[member]) % index.n_ranks[member].clip(1)
         what[rows] = np.where(pattern[rows] == Pattern.PAIR, what[rows] + distance, pattern[rows])
     tiny_bit = flags & np.uint8(Flag.TINY)
-    return mixed((family[index.comm] * _HASH_FACTOR)[window.member] + 2 * what + tiny_bit)
+    return mixed(window.for_each_op(family[index.comm] * _HASH_FACTOR) + 2 * what + tiny_bit)
 
 
 def _follows_lost_records(window: Window) -> Array:

@@ -40,6 +40,7 @@ class Ledger:
     kept, so that no long stall is missed, and each kept step has a weight that undoes that bias.
     """
 
+    n_workers: int
     max_steps: int
     threshold: float  # Steps with a priority up to this are not in the sample.
     samples: list[_Sample]  # These may still hold such steps, since dropping them means a copy.
@@ -51,22 +52,21 @@ class Ledger:
         max_steps = min(max(max_cells // n_workers, _MIN_STEPS_KEPT), _MAX_STEPS_KEPT)
         times, none = StepTimes(*np.empty((4, 0), np.int64)), np.empty(0)
         no_steps = _Sample(Cells.zeros(0, n_workers), times, none, none)
-        return cls(max_steps, 0, [no_steps], [times], 0)
+        return cls(n_workers, max_steps, 0, [no_steps], [times], 0)
 
     @cached_property
     def _kept(self) -> _Sample:
         priority = np.concatenate([each.priority for each in self.samples])
         is_kept = priority > self.threshold
-        rows = [np.flatnonzero(each.priority > self.threshold) for each in self.samples]
-        # One column is copied at a time, since all together are large.
-        columns = (
-            np.concatenate(
-                [getattr(s.cells, name)[own] for s, own in zip(self.samples, rows, strict=True)]
-            )
-            for name in Cells.names()
-        )
+        cells, first = Cells.zeros(np.count_nonzero(is_kept), self.n_workers), 0
+        for sample in self.samples:
+            rows = np.flatnonzero(sample.priority > self.threshold)
+            for name, column in vars(cells).items():
+                # With the default mode, NumPy would copy the rows twice.
+                getattr(sample.cells, name).take(rows, 0, column[first : first + len(rows)], "clip")
+            first += len(rows)
         return _Sample(
-            Cells(*columns),
+            cells,
             StepTimes.concat([each.times for each in self.samples]).take(is_kept),
             np.concatenate([each.importance for each in self.samples])[is_kept],
             priority[is_kept],
@@ -104,4 +104,5 @@ class Ledger:
         while sum(map(len, all_times[1:])) >= _MAX_STEP_TIMES:
             del all_times[0]
         samples = [*old, new] if len(rows) else old
-        return Ledger(self.max_steps, threshold, samples, all_times, self.n_steps + len(times))
+        n_steps = self.n_steps + len(times)
+        return Ledger(self.n_workers, self.max_steps, threshold, samples, all_times, n_steps)

@@ -22,19 +22,25 @@ class Numbering(Protocol):
         """Return each kernel's step. Within a worker, the numbers never fall."""
 
 
-def _count_events(worker: Array, together: Array, n_seen: Array) -> Array:
+def _count_events(n_new: Array, together: Array, n_seen: Array) -> Array:
     """Count each worker's events from 0, and add them to `n_seen`.
 
-    Events with the same value of `together` are one collective, and so must get the same count. A
-    worker that has lost some records therefore catches up with the others.
+    Each worker has `n_new` events, and `together` has a value for each, worker by worker. Events
+    with the same value are one collective, and so must get the same count. A worker that has lost
+    some records therefore catches up with the others.
     """
-    count: Array = n_seen[worker] + groups.ordinals(worker)
-    behind = groups.group_max(count, together)[together] - count
-    if behind.any():
-        count += groups.running_max(behind, worker)
-    last = groups.run_ends(worker)
-    n_seen[worker[last]] = count[last] + 1
+    count = groups.expand_ranges(n_seen, n_new)
+    highest = groups.group_max(count, together).take(together)
+    if (highest != count).any():
+        count += groups.running_max(highest - count, np.arange(len(n_new)).repeat(n_new))
+    n_seen[n_new > 0] = count[_last_rows(n_new)] + 1
     return count
+
+
+def _last_rows(n_rows: Array) -> Array:
+    """Return the last row of each worker that has any. The rows are sorted by worker."""
+    last: Array = n_rows.cumsum()[n_rows > 0] - 1
+    return last
 
 
 def _rows_per_worker(worker: Array, n_workers: int) -> Array:
@@ -43,8 +49,8 @@ def _rows_per_worker(worker: Array, n_workers: int) -> Array:
 
 def _carried_forward(step: Array, worker: Array, current: Array) -> Array:
     """Let each step last until the next begins, and store each worker's last one in `current`."""
-    step, last = groups.running_max(step, worker), groups.run_ends(worker)
-    current[worker[last]] = step[last]
+    step, n_rows = groups.running_max(step, worker), _rows_per_worker(worker, len(current))
+    current[n_rows > 0] = step[_last_rows(n_rows)]
     return step
 
 
@@ -72,7 +78,8 @@ class ByLabels:
         rows = rows[label != before]
         together = groups.factorize(kernels.collective[rows])
         step = self._step[kernels.worker]
-        step[rows] = _count_events(kernels.worker[rows], together, self.n_complete)
+        n_changes = _rows_per_worker(kernels.worker[rows], len(self._step))
+        step[rows] = _count_events(n_changes, together, self.n_complete)
         return _carried_forward(step, kernels.worker, self._step)
 
 
@@ -80,7 +87,7 @@ class ByPattern:
     """Ends each worker's steps where its pattern says."""
 
     def __init__(self, patterns: Sequence[StepPattern], pattern_of_worker: Array) -> None:
-        n_workers, self._pattern = len(pattern_of_worker), pattern_of_worker
+        n_workers, self._pattern = len(pattern_of_worker), pattern_of_worker.astype(np.int32)
         self._of_worker = {
             name: np.array([getattr(each, name) for each in patterns])[pattern_of_worker]
             for name in vars(patterns[0])
@@ -107,30 +114,34 @@ class ByPattern:
         return np.flatnonzero(is_anchor & (kernels.bytes <= self._for_each("max_bytes", n_rows)))
 
     def _steps_ended(self, n_rows: Array, anchor: Array) -> Array:
-        n_steps: Array = anchor - self._for_each("first_last_anchor", n_rows)
-        if (self._of_worker["anchors_per_step"] > 1).any():
-            n_steps //= self._for_each("anchors_per_step", n_rows)
-        return (n_steps + 1).clip(0)
+        """Return how many steps have had their last anchor, once each anchor has come."""
+        per_step, first = self._of_worker["anchors_per_step"], self._of_worker["first_last_anchor"]
+        n_steps: Array = anchor + (per_step - first).repeat(n_rows)
+        if (per_step > 1).any():
+            n_steps //= per_step.repeat(n_rows)
+        return np.maximum(n_steps, 0, out=n_steps)
 
     def number(self, kernels: Kernels) -> Array:
         n_new = _rows_per_worker(kernels.worker, len(self._step))
         # This turns the count of a worker's kernels into a row of this window.
         to_row, end = n_new.cumsum() - n_new - self._n_kernels, n_new.cumsum()
         anchors = self.anchors(kernels)
-        worker, n_anchors = kernels.worker[anchors], np.diff(anchors.searchsorted(end), prepend=0)
-        together = groups.factorize(kernels.collective[anchors], self._pattern.repeat(n_anchors))
-        steps = self._steps_ended(n_anchors, _count_events(worker, together, self._n_anchors))
-        rows = anchors + 1 + self._for_each("n_trailing", n_anchors)
+        n_anchors = np.diff(anchors.searchsorted(end), prepend=0)
+        together = groups.factorize(
+            kernels.collective.take(anchors), self._pattern.repeat(n_anchors)
+        )
+        steps = self._steps_ended(n_anchors, _count_events(n_anchors, together, self._n_anchors))
+        rows = anchors + (1 + self._of_worker["n_trailing"]).repeat(n_anchors)
 
-        step = self._step.repeat(n_new)
-        waiting = np.flatnonzero(self._next_kernel >= self._n_kernels)
-        waiting_rows = self._next_kernel[waiting] + to_row[waiting]
-        self._begin_steps(step, waiting, waiting_rows, self._next_step[waiting], end)
-        self._begin_steps(step, worker, rows, steps, end)
-        last = groups.run_ends(worker)
-        self._next_step[worker[last]] = steps[last]
-        self._next_kernel[worker[last]] = rows[last] - to_row[worker[last]]
-        step = _carried_forward(step, kernels.worker, self._step)
+        step = np.append(self._step, 0).repeat(np.append(n_new, 1))  # The last row is a spare.
+        is_due = self._next_kernel >= self._n_kernels
+        due_rows = (self._next_kernel + to_row)[is_due]
+        self._begin_steps(step, is_due.astype(int), due_rows, self._next_step[is_due], end)
+        self._begin_steps(step, n_anchors, rows, steps, end)
+        last, has_anchor = _last_rows(n_anchors), n_anchors > 0
+        self._next_step[has_anchor] = steps[last]
+        self._next_kernel[has_anchor] = rows[last] - to_row[has_anchor]
+        step = _carried_forward(step[:-1], kernels.worker, self._step)
         if (self._n_kernels < self._of_worker["n_start_up"]).any():
             first_row = self._of_worker["n_start_up"] + to_row
             step[np.arange(len(step)) < first_row.repeat(n_new)] = -1
@@ -138,15 +149,18 @@ class ByPattern:
         self.n_complete[:] = np.maximum(self.n_complete, self._step)
         return step
 
-    def _begin_steps(self, step: Array, worker: Array, rows: Array, new: Array, end: Array) -> None:
-        """Write new steps' numbers into `step`, at those rows that come before their worker's end.
+    def _begin_steps(self, step: Array, n_rows: Array, rows: Array, new: Array, end: Array) -> None:
+        """Write the numbers `new` into these rows of `step`. Each worker has `n_rows` of them.
 
-        A step that begins right at that end has no kernel yet, but the one before it is complete.
+        Those from their worker's `end` on go to the spare row. A step that begins right at that end
+        has no kernel yet, but the one before it is complete.
         """
-        room = end.take(worker) - rows
-        is_inside, at_end = room > 0, np.flatnonzero(room == 0)
-        step[rows[is_inside]] = new[is_inside]
-        self.n_complete[worker[at_end]] = new[at_end]
+        beyond = np.flatnonzero(rows >= end.repeat(n_rows))
+        worker, inside = n_rows.cumsum().searchsorted(beyond, "right"), rows.copy()
+        inside[beyond] = -1
+        step[inside] = new
+        is_at_end = rows[beyond] == end[worker]
+        self.n_complete[worker[is_at_end]] = new[beyond[is_at_end]]
 
 
 class ByIntervals:

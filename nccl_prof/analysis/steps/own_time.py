@@ -49,9 +49,10 @@ class GapMeter:
     def measure(self, kernels: Kernels, turn_ns: int) -> Gaps:
         """Return the gaps. A kernel may wait `turn_ns` for its turn at a GPU that is shared."""
         previous, call_ns = self._previous(kernels), kernels.call_ns
-        idle_ns = np.maximum(kernels.start_ns - previous.end_ns, 0)
-        uncalled_ns = np.minimum(np.maximum(call_ns - previous.end_ns, 0), idle_ns)
-        own_ns = np.maximum(idle_ns - turn_ns, uncalled_ns)
+        idle_ns, uncalled_ns = kernels.start_ns - previous.end_ns, call_ns - previous.end_ns
+        np.maximum(idle_ns, 0, out=idle_ns)
+        uncalled_ns.clip(0, idle_ns, out=uncalled_ns)
+        own_ns = np.maximum(idle_ns - turn_ns, uncalled_ns) if turn_ns else idle_ns.copy()
         # Beside a kernel with no trusted time, only the host's part of a gap is known.
         np.copyto(own_ns, uncalled_ns, where=previous.is_untimed | kernels.has(Flag.UNTIMED))
         if (is_left_out := kernels.has(Flag.LEFT_OUT)).any():

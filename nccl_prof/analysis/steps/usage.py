@@ -49,11 +49,11 @@ class Usage:
     def add(self, kernels: Kernels, gaps: Gaps, use_of_shape: Array) -> None:
         if len(kernels) == 0:
             return
-        use = use_of_shape.take(kernels.shape)
+        use = use_of_shape.astype(np.uint8).take(kernels.shape)
         use[kernels.has(Flag.TINY)] = Use.TINY
         use[kernels.pattern == Pattern.ALL_TO_ALL] = Use.ALL_TO_ALL
         use[kernels.pattern > Pattern.ALL_TO_ALL] = Use.OTHER
-        cell, shape = kernels.member * len(Use) + use, self.n_calls.shape
+        cell, shape = (kernels.member * len(Use) + use).astype(np.int64), self.n_calls.shape
 
         def total(values: Array) -> Array:
             return groups.group_sum(values, cell, self.n_calls.size).reshape(shape)

@@ -6,14 +6,12 @@ such as a *shifted* one, on which NCCL reports the start and end times of an ear
 
 import numpy as np
 
+from nccl_prof import _format
 from nccl_prof.reader.columns import UNKNOWN, Array
-from nccl_prof.reader.fields import MAX_SANE_VALUE
 from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.tables import Ops, State, Suspicion, Timing
 from nccl_prof.reader.timing.records import NEVER, Records
 from nccl_prof.reader.timing.screening import NO_BOUND, Screened, is_send_to_self
-
-MAX_SPREAD_NS = 2**31 - 1  # The spread of an operation's channel ends is stored in 32 bits.
 
 
 def states_of(
@@ -61,17 +59,6 @@ def states_of(
     return state
 
 
-def _sizes(records: Records, shapes: ShapeTable, n_ranks: Array) -> Array:
-    """Return each operation's size in bytes, as nccl-tests counts it."""
-    count, shape = records.ops.count, records.ops.shape
-    unit_bytes = shapes.integer("element_bytes").take(shape)
-    if shapes.flag("is_per_rank").any():
-        unit_bytes *= np.where(shapes.flag("is_per_rank")[shape], records.for_each_op(n_ranks), 1)
-    # The limit is checked in floats, because the product of integers could overflow.
-    is_known = (unit_bytes > 0) & (count >= 0) & (count * unit_bytes.astype(float) < MAX_SANE_VALUE)
-    return np.where(is_known, count * unit_bytes, UNKNOWN)
-
-
 def time_operations(
     records: Records,
     screened: Screened,
@@ -82,24 +69,18 @@ def time_operations(
 ) -> Ops:
     """Make the rows of `ops`. The last two arguments have a value for each member."""
     ops, members, summary = records.ops, records.members, screened.summary
-    began, is_timed = summary.first_start != NEVER, (state == State.DONE) & (summary.n_timed > 0)
+    sizes = (shapes.integer("element_bytes"), shapes.flag("is_per_rank"))
+    times = _format.time_operations(
+        members, ops, summary, state == State.DONE, *sizes, n_ranks, to_timeline_ns
+    )
+    is_timed = times["duration_ns"] != UNKNOWN
     member_timing = np.where(members.uses_gpu_clock, Timing.GPU, Timing.HOST).astype(np.uint8)
     channel_timing = records.for_each_op(member_timing)
     timing = channel_timing * is_timed
-    timing[(ops.n_channels > 0) & ~began] = Timing.SUSPECT
+    timing[(ops.n_channels > 0) & (summary.first_start == NEVER)] = Timing.SUSPECT
     repaired = np.flatnonzero(screened.suspicion == Suspicion.REPAIRED_SHIFT)
     with_repairs = np.searchsorted(records.first_channel, repaired, "right") - 1
     timing[with_repairs[is_timed[with_repairs]]] = Timing.REPAIRED
-
-    timeline_offset_ns = records.for_each_op(to_timeline_ns)
-    offset_ns = ops.offset_ns + timeline_offset_ns
-    start_ns, duration_ns = summary.first_start + offset_ns, summary.last_end - summary.first_start
-    start_ns[~began], duration_ns[~is_timed] = UNKNOWN, UNKNOWN
-    if not members.is_placed.all():
-        # If the channels' clock cannot be converted to host time, only the durations are known.
-        is_unplaced = records.for_each_op(~members.is_placed)
-        start_ns[is_unplaced], offset_ns[is_unplaced] = UNKNOWN, UNKNOWN
-    spread_ns = np.minimum(summary.last_end - summary.first_end, MAX_SPREAD_NS)
     return Ops.of(
         member=records.for_each_op(members.member.astype(np.int32)),
         shape=ops.shape,
@@ -107,22 +88,17 @@ def time_operations(
         position=ops.number - ops.kernel,
         seq=ops.seq,
         peer=ops.peer,
-        bytes=_sizes(records, shapes, n_ranks),
         step=ops.step,
         user_tag=ops.user_tag,
-        call_ns=ops.host_ns + timeline_offset_ns,
-        start_ns=start_ns,
-        duration_ns=duration_ns,
+        call_ns=ops.host_ns + records.for_each_op(to_timeline_ns),
         timing=timing,
         state=state,
         enqueued=ops.is_enqueued,
         n_channels=ops.n_channels,
-        n_channels_left_out=(ops.n_channels - summary.n_timed) * (is_timed | ~began),
         lowest_channel=summary.lowest_channel,
-        end_spread_ns=spread_ns.astype(np.int32) * (summary.n_timed > 1),
         first_channel=records.first_channel[:-1],
-        channel_offset_ns=offset_ns,
         channel_timing=channel_timing,
+        **times,
     )
 
 

@@ -82,8 +82,7 @@ def _fails_cheap_test(
     is_early = summary.first_start < not_before - CALL_MARGIN_NS
     if not records.ops.is_call_time.all():
         is_early |= (enqueued != UNKNOWN) & (summary.first_end < enqueued - ENQUEUE_MARGIN_NS)
-    times = (summary.first_start, summary.last_start, summary.first_end, summary.last_end)
-    is_in_order = _format.ran_in_order(records.first_op, records.ops.kernel, *times)
+    is_in_order = _format.ran_in_order(records.members, records.ops, summary)
     fails: Array = records.by_member(np.logical_or, is_early, False) | ~is_in_order
     return fails
 
