@@ -22,9 +22,10 @@ class Frame(NamedTuple):
 
 
 def call_site(frames: Iterable[Frame]) -> str | None:
-    """Describe the best frame of a stack, whose innermost frame comes first.
+    """Describe the innermost Python frame in the user's own code. With no Python frame, give None.
 
-    If the whole program is installed as a package, that is the innermost frame outside PyTorch.
+    `frames` has the innermost first. If all frames are in installed packages, as when the program
+    itself is one, this takes the innermost that is outside PyTorch.
     """
     best = min(
         (frame for frame in frames if frame.is_python),

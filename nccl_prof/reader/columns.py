@@ -23,10 +23,10 @@ UNKNOWN = np.iinfo(np.int64).min
 
 
 class Code(IntEnum):
-    """Is the base of the enums whose values are stored in columns of bytes.
+    """Serves as the base of the enums whose values are stored in columns of bytes.
 
-    NumPy takes a subclass of `int` for a 64-bit number, and would widen a whole column to compare
-    it with one. So these give NumPy a plain `int`, with which that is ten times quicker.
+    NumPy treats a subclass of `int` as a 64-bit number, and would widen a whole column to compare
+    it with one. This class hands NumPy a plain `int`, which makes the comparison ten times quicker.
     """
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -39,6 +39,7 @@ def n_rows(columns: Columns) -> int:
 
 
 def rows_of(columns: Columns, which: Array | slice) -> Columns:
+    """Select rows by a slice, a boolean mask or an array of indices."""
     if isinstance(which, slice) or which.dtype == bool:
         return {name: column[which] for name, column in columns.items()}
     # This is twice as quick as indexing.
@@ -79,17 +80,18 @@ def first_known(*columns: Array) -> Array:
 
 @dataclass(frozen=True)
 class Table:
-    """Is the base of the dataclasses whose fields are the columns of a table."""
+    """Serves as the base of the dataclasses whose fields are the columns of a table."""
 
     def __len__(self) -> int:
         return n_rows(vars(self))
 
     def take(self, which: Array | slice) -> Self:
-        """Return some rows. They may share memory with these, so neither may be changed."""
+        """Return some rows. The result may share memory with this table, so change neither."""
         if not isinstance(which, np.ndarray) or which.dtype != bool:
             return type(self)(**rows_of(vars(self), which))
         if which.all():
             return self
+        # Copy the rows of a mask as runs of consecutive rows.
         edges = np.flatnonzero(np.diff(which, prepend=False, append=False))
         first, length = edges[::2].copy(), edges[1::2] - edges[::2]
         return self.from_runs([self], np.zeros(len(first), np.int64), first, length)

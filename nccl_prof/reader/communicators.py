@@ -1,5 +1,7 @@
 """Groups the members that processes recorded into communicators.
 
+A *member* is one rank of one communicator, and a `Context` describes what it recorded.
+
 A communicator's id is not always enough. All shrinks of one parent get the same id, and so does
 everything that is made under NCCL_COMM_ID. Making a communicator is a collective call, so those
 with one id are told apart by their size and by when they were made.
@@ -21,6 +23,7 @@ class Comm:
 
 
 def _clock_of(process: Process) -> object:
+    """Return a key that is equal for processes that are known to read the same host clock."""
     return process.first.text("clock_id") or process
 
 
@@ -64,6 +67,7 @@ def _split_by_time(members: list[Context], made_ns: dict[Context, int]) -> list[
 
 
 def _comm_of(members: list[Context]) -> Comm:
+    """Make a communicator from its members, and infer its size if none of them knows it."""
     n_ranks = max(member.n_ranks or 0 for member in members)
     if n_ranks == 0:
         # Before ABI v4 only the ranks that were seen, as callers, peers or roots, tell the size.
@@ -72,6 +76,7 @@ def _comm_of(members: list[Context]) -> Comm:
 
 
 def find_comms(processes: list[Process]) -> list[Comm]:
+    """Group members by id, then by size, and then by time if a rank still occurs twice."""
     by_id = defaultdict(list)
     for process in processes:
         for member in process.members:

@@ -2,6 +2,11 @@
 
 A record that needs a later one, such as a start without its end, is held until that has come.
 Rows that belong to an operation name it by `member` and `number`.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *source* is
+one recorded process. A *context* holds a process's records for one rank of one communicator.
+Context 0 holds those of the process as a whole. A *relayed* transfer is one that a process carried
+for another, as with PXN. "This rank" is the MPI rank of the reader, and not a rank of the job.
 """
 
 import hashlib
@@ -36,6 +41,7 @@ _MAX_PHASE_TICKS = 2**56 // 100
 
 
 def _columns(kind: str, values: Array) -> Columns:
+    """Split a flat array of one kind's records into columns. `text` is a text's index, or -1."""
     names = [*_format.DETAIL_COLUMNS[kind].split(), "text"]
     return dict(zip(names, values.reshape(-1, len(names)).T, strict=True))
 
@@ -54,7 +60,7 @@ def _ends_of(starts: Columns, ends: Columns, column: str) -> Array:
 
 
 class DetailReader:
-    """Takes the rarer records from the decoders of this rank's processes."""
+    """Collects these records from the decoders of this rank's processes, and makes their rows."""
 
     def __init__(self, survey: Survey, index: MemberIndex) -> None:
         self.texts: dict[int, str | None] = {}
@@ -65,7 +71,7 @@ class DetailReader:
         self._samples: dict[str, list[Columns]] = defaultdict(list)  # By table.
 
     def _text_id(self, text: str | None) -> int:
-        """Return a number for a name that is the same on every MPI rank."""
+        """Add a name to `texts`, and return its number. That is a hash, so all MPI ranks agree."""
         digest = hashlib.blake2b(ascii(text).encode(), digest_size=7).digest()
         self.texts[number := int.from_bytes(digest, "little")] = text
         return number
@@ -93,6 +99,7 @@ class DetailReader:
         return self.unpackers[source]
 
     def take_from(self, source: Source, decoder: _format.StreamDecoder) -> None:
+        """Move the records that a process's decoder has collected into this reader."""
         for context, by_kind, texts in decoder.take_details():
             owner = self._owner(source, context)
             for kind, values in by_kind.items():
@@ -107,6 +114,7 @@ class DetailReader:
     def _hold(
         self, kind: str, records: Columns, owner: tuple[int, ...], texts: list[bytes]
     ) -> None:
+        """Add the owner's columns to one context's records, and keep them for `finished_rows`."""
         owners = np.tile(np.array(owner)[:, None], n_rows(records))
         records |= dict(zip(_OWNER_COLUMNS, owners, strict=True))
         if kind in ("phase_start", "launch_start"):
@@ -122,6 +130,7 @@ class DetailReader:
         self._held[kind].append(records)
 
     def _all(self, kind: str) -> Columns:
+        """Return all the held records of one kind as one table."""
         if self._held[kind]:
             self._held[kind] = [joined(self._held[kind])]
         return self._held[kind][0] if self._held[kind] else _no_records(kind)
@@ -144,14 +153,19 @@ class DetailReader:
         records = rows_of(records, np.isin(index.process[worker], own))
         members, of_row = np.unique(records["member"], return_inverse=True)
         near = np.array([latest_op(m) if m >= 0 else 0 for m in members.tolist()], np.int64)[of_row]
-        # Only the low 32 bits of the operation's number crossed over.
+        # A relayed record has only the low 32 bits of its operation's number. Take the number with
+        # those bits that is nearest to the member's latest operation.
         records["op"] = near + (records["op"] - near).astype(np.int32)
         self._held["transfer"].append(records)
 
     def stand_in_channels(
         self, members: Array, released_op: Array
     ) -> Iterator[tuple[int, Columns]]:
-        """Make channels from transfers, for those `members` that have no kernel channels."""
+        """Make channels from transfers, for those `members` that record no kernel channels.
+
+        This yields each member with its channels, so that its operations can still be timed.
+        Operations up to the member's `released_op` have been handed over, and are skipped.
+        """
         lacking = members[~self._index.has_channels[members]]
         if len(lacking) and self._held["transfer"]:
             records = self._all("transfer")
@@ -168,9 +182,10 @@ class DetailReader:
         clocks: Mapping[int, _format.WorkerRecords],
         keep: bool,
     ) -> dict[str, Columns]:
-        """Return the rows that no later record can change, by table. With `keep`, hold them still.
+        """Return the rows that no later record can change, by the name of their table.
 
-        `released_op` has each member's last settled operation. `has_ended` has a value for each
+        Their records are then dropped, unless `keep` is set. `released_op` has the number of the
+        last operation that was handed over for each member. `has_ended` has a value for each
         process, and `clocks` one for each of this rank's workers.
         """
         tables = {table: joined(parts) for table, parts in self._samples.items() if parts}
@@ -183,6 +198,7 @@ class DetailReader:
             return released
 
         def split(kind: str, records: Columns, is_ready: Array) -> Columns:
+            """Return the records that are ready or whose process has ended, and hold the others."""
             is_ready = is_ready | has_ended[self._index.process[records["worker"]]]
             still_held[kind] = [] if is_ready.all() else [rows_of(records, ~is_ready)]
             return rows_of(records, is_ready)

@@ -1,4 +1,9 @@
-"""Decodes only the very end of each process's files, which is enough to show where a job hangs."""
+"""Decodes only the very end of each process's files, which is enough to show where a job hangs.
+
+A *stream* is one process's series of files, and a *segment* is a piece of a file that can be read
+alone. A *context* holds a process's records for one rank of one communicator. Context 0 holds those
+of the process as a whole.
+"""
 
 from nccl_prof import _format
 from nccl_prof.reader.files import Part
@@ -11,7 +16,7 @@ _READ_BYTES = 1 << 20
 
 
 class DecodedEnds:
-    """Holds a reader for each process. Each has decoded all that it will."""
+    """Holds a reader for each process, which has already decoded the end of its files."""
 
     def __init__(self) -> None:
         self.shapes = _format.Interner()

@@ -1,4 +1,8 @@
-"""Gives the keyed values of a trace's blocks, and cleans up values that cannot be right."""
+"""Gives the keyed values of a trace's blocks, and cleans up values that cannot be right.
+
+A *block* is one checksummed unit of a trace file. Those that describe a process, a communicator or
+its counters hold *fields*, which are pairs of a key and a value.
+"""
 
 import numpy as np
 
@@ -26,6 +30,7 @@ def fields_of(**values: int | str | Fields | None) -> Fields:
 
 
 def decode(text: bytes) -> str:
+    """Decode UTF-8, with the replacement character in place of invalid bytes and of NUL."""
     return text.decode(errors="replace").replace("\0", "\ufffd")
 
 

@@ -2,6 +2,9 @@
 
 Each process writes one *stream*, which is a series of files. A file is a series of *segments*, and
 reading can start at any segment. docs/internals/trace-format.md describes both.
+
+A *reserve* is a file of zeros with which the plugin reserves disk space. If the disk fills up, the
+plugin writes one segment there, with its counters and no events.
 """
 
 import os
@@ -39,7 +42,7 @@ def read_bytes(path: Path, offset: int, size: int) -> bytes:
         finally:
             os.close(descriptor)
     except FileNotFoundError:
-        return b""  # A live job's cap has just evicted it.
+        return b""  # A running job has just deleted it, to stay under its disk cap.
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}.") from None
 
@@ -51,12 +54,12 @@ class Part:
     path: Path
     size: int
     offset: int
-    process: Fields  # The block that opens the segment at `offset`.
+    process: Fields  # The first block of the segment at `offset`, which describes the process.
     is_whole_file: bool = False
 
     @property
     def start(self) -> int:
-        """Return where reading begins. A whole file is read from 0, so that damage there counts."""
+        """Return where reading begins. For a whole file that is 0, so damage there is counted."""
         return 0 if self.is_whole_file else self.offset
 
     @property
@@ -182,6 +185,8 @@ def list_streams(
     """Group a trace's files by the process that wrote them, and put each group in order.
 
     If any process has `run_id`, the others are left out. No more than `max_streams` are opened.
+    `first` finds a file's first segment, as `first_part` does. `files` replaces the search of
+    `path`.
     """
     by_name = defaultdict(list)
     for file in trace_files(path) if files is None else files:
@@ -207,6 +212,7 @@ def list_streams(
 
 
 def _why_empty(path: Path, unreadable: list[Path]) -> str:
+    """Return the error message for a path in which no stream was found."""
     if not path.exists():
         return f"{path} does not exist."
     if path.is_dir() and any(path.glob("process-*.jsonl*")):
@@ -264,6 +270,7 @@ def from_last(
                 best = found
             else:
                 limit = middle
+            # Stopping here can only make the result begin up to 1 KiB too early.
             if limit - best.offset < _FIRST_WINDOW_BYTES // 8:
                 break
         return [best, *parts[index + 1 :]]

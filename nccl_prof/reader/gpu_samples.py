@@ -1,4 +1,9 @@
-"""Makes rows of `gpu_metrics` and `pc_samples`, from records that each hold many samples."""
+"""Makes rows of `gpu_metrics` and `pc_samples`, from records that each hold many samples.
+
+A PC sample is a sample of a GPU's program counter, with the reason why the code was stalled there.
+A *worker* is one rank of the job. docs/internals/trace-format.md gives the layout of the records'
+bytes.
+"""
 
 import re
 from collections import Counter
@@ -14,7 +19,7 @@ _NCCL_FUNCTION = re.compile(rb"nccl(Dev|Sym\w*)?(Kernel|Func)")
 _MAX_METRICS = 256
 # A sample this far in time from its record is garbage.
 _FARTHEST_NS = 86_400 * 10**9
-# So is a larger count of lost samples.
+# A larger count of lost samples is garbage too, and is cut down to this.
 _MAX_LOST = 2**40
 
 
@@ -24,7 +29,7 @@ class SampleUnpacker:
     def __init__(
         self, worker_of: Callable[[int], int], text_id: Callable[[str], int], to_timeline_ns: int
     ) -> None:
-        """`worker_of` takes a device's number, and `text_id` numbers a name."""
+        """Take a function that gives a device's worker, and one that gives a name's number."""
         self._worker_of, self._text_id, self._to_timeline_ns = worker_of, text_id, to_timeline_ns
         self._nccl_modules: set[int] = set()
         self.losses = Counter[str]()
@@ -39,6 +44,7 @@ class SampleUnpacker:
                 yield self._worker_of(device), host_ns + self._to_timeline_ns, value, texts[text]
 
     def metrics(self, records: Columns, texts: list[bytes]) -> Iterator[Columns]:
+        """Yield a table for each record, with a row for each sample and metric."""
         self.losses["gpu_overflow"] += int(records["overflows"].clip(0, _MAX_LOST).sum())
         for worker, at_ns, unix_ns, data in self._each(records, "unix_ns", texts):
             listed, _, packed = data.partition(b"\0")
@@ -55,17 +61,18 @@ class SampleUnpacker:
             }
 
     def pc_samples(self, records: Columns, texts: list[bytes]) -> Iterator[Columns]:
+        """Yield a table for each record, with a row for each address and stall reason."""
         self.losses["pc_dropped"] += int(records["dropped"].clip(0, _MAX_LOST).sum())
-        whole = [
+        well_formed = [
             each for each in self._each(records, "module", texts) if each[-1].count(b"\0") >= 2
         ]
         # Much of NCCL's device code has no "nccl" in its own name, so its module decides.
         self._nccl_modules |= {
             module
-            for _, _, module, data in whole
+            for _, _, module, data in well_formed
             if _NCCL_FUNCTION.search(data.partition(b"\0")[0])
         }
-        for worker, at_ns, module, data in whole:
+        for worker, at_ns, module, data in well_formed:
             function, listed, packed = data.split(b"\0", 2)
             reasons = np.array([self._text_id(reason) for reason in decode(listed).split(",")])
             rows = np.frombuffer(packed, _PC_ROW, len(packed) // _PC_ROW.itemsize)

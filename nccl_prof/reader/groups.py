@@ -11,6 +11,7 @@ import numpy as np
 from nccl_prof import _format
 from nccl_prof.reader.columns import Array, Columns
 
+# These stand for minus and plus infinity, and lie beyond any real time or count.
 LOWEST, HIGHEST = -(2**62), 2**62
 # `factorize` reads these types as they are.
 _KEY_TYPES = (np.dtype(np.int32), np.dtype(np.uint8), np.dtype(bool))
@@ -69,7 +70,8 @@ def first_rows(group: Array) -> Array:
 def lower_median(values: Array, group: Array, size: int = 0) -> Array:
     """Return each group's median, or 0 for an empty group.
 
-    Of two middle values it takes the lower, so that half of a group may be too high.
+    Of two middle values it takes the lower, so the result holds even if half of a group's values
+    are too high.
     """
     return _format.lower_median(_int64(values), _int64(group), size)
 
@@ -91,9 +93,10 @@ def running_max(values: Array, within: Array) -> Array:
 
 
 def components(n_nodes: int, node: Array, link: Array) -> Array:
-    """Label each node with the lowest node that a chain of links connects it to.
+    """Find a graph's connected components, and label each node with the lowest node in its own.
 
-    Each row says that a node is on a link.
+    Each row of `node` and `link` says that a node is on a link. A link may join any number of
+    nodes.
     """
     label = np.arange(n_nodes)
     while True:
@@ -107,7 +110,10 @@ def components(n_nodes: int, node: Array, link: Array) -> Array:
 
 
 def high_quantile(values: Array, group: Array, halvings: int, size: int = 0) -> Array:
-    """Return the median of each group's upper half, and so on: 2 halvings give the quartile."""
+    """Return a high quantile of each group, by taking the median of its upper half repeatedly.
+
+    One halving gives the median, two give about the upper quartile, three about 87.5%, and so on.
+    """
     limit = lower_median(values, group, size)
     for _ in range(halvings - 1):
         upper = np.flatnonzero(values >= limit[group])

@@ -1,4 +1,8 @@
-"""Hands over the operations of another tool's logs. They are in memory, so one round does it."""
+"""Hands over the operations of another tool's logs. They are in memory, so one round does it.
+
+A *member* is one rank of one communicator. A *shape* holds what many operations have in common,
+such as their function and data type.
+"""
 
 import numpy as np
 
@@ -15,6 +19,7 @@ _MAX_SPREAD_NS = 2**31 - 1  # The spread of an operation's channel ends is store
 
 
 def _batch_of(rows: ImportedRows, member: int, to_timeline_ns: int, shapes: ShapeTable) -> Batch:
+    """Convert one member's imported rows to a batch, with its times on the trace's timeline."""
     ops, channels = rows.ops, rows.channels
     n_ops, op = len(ops["seq"]), channels["op"]
     end_ns, n_channels = (
@@ -46,6 +51,8 @@ def _batch_of(rows: ImportedRows, member: int, to_timeline_ns: int, shapes: Shap
 
 
 class ImportedReader:
+    """Implements `RoundReader` for imported logs. The first `read` returns every operation."""
+
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._status = SourceStatus.ended([source.number for source in survey.streams])

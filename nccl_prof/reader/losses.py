@@ -1,4 +1,10 @@
-"""Counts, by reason, the records that a process saw and that the tables do not hold."""
+"""Counts, by reason, the records that a process saw and that the tables do not hold.
+
+A *context* holds a process's records for one rank of one communicator. Context 0 holds those of the
+process as a whole. A *segment* is a piece of a trace file that can be read alone. Old files are
+*evicted* when the plugin deletes them to stay under its disk cap. The section "Counting" of
+docs/internals/trace-format.md gives the rules.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
@@ -8,6 +14,7 @@ from nccl_prof.reader.streams import Context, Process
 # The reasons that the plugin counts itself.
 _COUNTED = ("buffer_full", "write_failed", "sampled", "min_bytes", "unmatched", "paused")
 _UNITS = ("ops", "channels", "others")
+# For each counter's key, this has its reason and its unit's index in `_UNITS`.
 _COUNTERS = {
     f"{reason}_{unit}": (reason, index) for reason in _COUNTED for index, unit in enumerate(_UNITS)
 }
@@ -28,7 +35,7 @@ def _start_reason(process: Process) -> str:
 
 
 def _lost_nothing(context: Context) -> bool:
-    """Is a quick test, which nearly every context passes."""
+    """Tell quickly whether a context surely has no losses, as is true of nearly all."""
     totals = context.totals
     if any(totals.missing + totals.missing_before) or totals.orphan_channels or totals.stray_ends:
         return False
@@ -36,6 +43,7 @@ def _lost_nothing(context: Context) -> bool:
 
 
 def _losses_of(context: Context) -> Losses:
+    """Add up the losses that the plugin counted, and the written records that were not read."""
     totals, n_recovered = context.totals, context.totals.recovered_calls
     losses: Losses = defaultdict(lambda: [0, 0, 0])
     for key in context.counters.nonzero(_COUNTERS):
@@ -49,7 +57,8 @@ def _losses_of(context: Context) -> Losses:
         before = max(totals.missing_before[unit], 0)
         losses[at_start][unit] += before
         losses[later][unit] += max(totals.missing[unit] - before, 0)
-    # A channel whose operation is gone goes with it, and an operation outlives a lost call.
+    # A channel whose operation is missing counts as lost too, under the first reason that lost
+    # anything. A lost call is no loss if its operation's record was read, so it is taken off.
     causes = [r for r in (at_start, "damaged", "write_failed") if any(losses[r])]
     losses[causes[0] if causes else "unmatched"][1] += totals.orphan_channels
     for reason in causes:

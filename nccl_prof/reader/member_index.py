@@ -1,4 +1,10 @@
-"""Looks up the workers, communicators and ranks of a run's members."""
+"""Looks up the workers, communicators and ranks of a run's members.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. Workers,
+members and communicators are each numbered from 0. A *run* is one execution of a job. A trace's
+folder may hold several. The *survey* is the quick first pass over the files, which finds out who
+took part.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -17,7 +23,11 @@ MAX_NAMES_LISTED = 12
 
 
 def matching_comms(names: list[str], text: str) -> list[int]:
-    """Return the communicators that a name, a shared name or a pattern with * and ? stands for."""
+    """Return the numbers of the communicators that a user's text names.
+
+    An exact name wins. Otherwise the text may be a pattern with * and ?, or a shared name, such as
+    "tp" for "tp:r0-3" and "tp:r4-7".
+    """
     return [comm for comm, name in enumerate(names) if name == text] or [
         comm
         for comm, name in enumerate(names)
@@ -46,7 +56,7 @@ def check_renaming(survey: Survey, names: Mapping[str, str]) -> None:
 
 
 def _numbered(names: list[str]) -> Array:
-    """Number the distinct names as they first come."""
+    """Give each name a number. Distinct names are numbered in the order of their first use."""
     numbers: dict[str, int] = {}
     return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
 
@@ -81,6 +91,7 @@ class MemberIndex:
         self.host_number = _numbered(self.host)
         self.device = [gpu.small("device") for gpu in gpus]
         self.gpu_uuid = [gpu.text("gpu_uuid") for gpu in gpus]
+        # Workers with the same number here read the same host clock.
         self.clock = _numbered([f.text("clock_id") or f.text("host") or "" for f in firsts])
         self.gpu = _numbered(  # Workers may share a GPU.
             [
@@ -92,6 +103,8 @@ class MemberIndex:
         self.has_all_ranks = len(ids) >= sum(self.comm_size)
         self.is_sampled = any(first.count("sample") > 1 for first in firsts)
         self.n_members, self.n_workers = len(ids), len(workers)
+        # `source` says what made the records; see `Process.origin`. A *tape* is a recording of
+        # NCCL's calls to a plugin, and a *dump* comes from PyTorch's flight recorder.
         sources = {source.process.origin for source in survey.sources}
         self.source, self.is_imported = min(sources), survey.is_imported
         self.is_tape, self.is_dump = "replay" in sources, self.source == "flight-recorder"
@@ -101,6 +114,7 @@ class MemberIndex:
         return groups.lookup((self.comm, self.rank), (comm, rank))
 
     def ranks(self, workers: Iterable[int]) -> list[int]:
+        """Return the distinct world ranks of some workers, in order."""
         return sorted({self.world_rank[worker] for worker in workers})
 
     def describe(self, workers: list[int]) -> str:

@@ -2,6 +2,11 @@
 
 docs/reference/tables.md describes each column. Each row class has the columns of the SQL table of
 its name.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *source* is
+one recorded process. The *survey* is the quick first pass over the files, which finds out who took
+part. A *run* is one execution of a job. A trace's folder may hold several. The *timeline* is the
+trace's common clock, which starts at the job's first init.
 """
 
 from collections import defaultdict
@@ -20,7 +25,8 @@ from nccl_prof.reader.streams import Context, Process
 from nccl_prof.reader.survey import Source, Survey
 from nccl_prof.reader.topology import MemberId
 
-# These losses leave no operation missing among those that were read.
+# These losses leave no hole among the operations that were read: they are either stretches that are
+# left out whole, or GPU samples.
 _NOT_GAPS = ("evicted", "not_read", "gpu_overflow", "pc_dropped")
 
 
@@ -186,12 +192,18 @@ class TraceMetadata:
         self.align_progress: Callable[[list[ProgressRow]], None] = lambda _: None
         self.losses = sorted((r for s in rows for r in s.losses), key=lambda r: r.worker)
         self.skips_middle = any(source.process.skipped_middle for source in survey.sources)
-        # So many operations were given to a window early, because a cap on held rows was reached.
+        # This counts the operations that were passed on early, because too many rows were being
+        # held.
         self.n_hurried = 0
 
     @cached_property
     def progress(self) -> list[ProgressRow]:
-        """Return the plugin's marks of how far each member had got. Few analyses need them."""
+        """Return every member's progress marks. Few analyses need them, so they are made late.
+
+        A *mark* is an operation that the plugin names in its counters: the last one issued, the
+        last one finished, or the oldest unfinished one. It is there even if the operation was not
+        recorded.
+        """
         return self.progress_of(self.members)
 
     def progress_of(self, members: Iterable[MemberRow]) -> list[ProgressRow]:
@@ -211,6 +223,7 @@ class TraceMetadata:
 
     @cached_property
     def last_seen_ns(self) -> int:
+        """Return the time of the last write by any process."""
         return max(process.last_seen_ns for process in self.processes)
 
     def run_unix_ns(self) -> tuple[int, int]:

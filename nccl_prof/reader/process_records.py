@@ -1,4 +1,4 @@
-"""Reads and writes what `run` learns of a job's processes: their stacks, and how they ended.
+"""Reads and writes what `nccl-prof run` learns of a job's processes: their stacks and exits.
 
 These are JSON files in the trace's folder. docs/internals/trace-format.md describes them.
 """
@@ -40,7 +40,7 @@ class ProcessRecords(BaseModel):
     host: str
     stacks: list[Stack] = []
     exits: list[Exit] = []
-    cancelled_unix_ns: _UnixNs | None = None  # When `run` was first told to end the job.
+    cancelled_unix_ns: _UnixNs | None = None  # When `run` was last told to end the job.
 
 
 def file_of(trace: Path, host: str, name: str) -> Path:
@@ -59,6 +59,7 @@ class FolderRecords:
 
 
 def read_records(trace: Path) -> FolderRecords:
+    """Read every such file in a trace's folder. A bad file is listed as a problem, and skipped."""
     found = FolderRecords()
     for path in sorted(trace.glob(f"*{SUFFIX}")):
         try:

@@ -1,4 +1,10 @@
-"""Defines what a reader gives in each round: a batch of operations, and how far it has got."""
+"""Defines what a reader gives in each round: a batch of operations, and how far it has got.
+
+A trace is read in *rounds*, each of which decodes some more bytes of its processes' files. An
+operation is *held* until it has *settled*, which means that no later record can change it. Then it
+is handed over. A *source* is one recorded process. A *member* is one rank of one communicator. A
+*shape* holds what many operations have in common, such as their function and data type.
+"""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,7 +22,7 @@ from nccl_prof.reader.tables import Batch
 class SourceStatus(Table):
     """Says how far reading has got, with a row for each of some processes."""
 
-    source: Array
+    source: Array  # The process's number.
     n_unread_bytes: Array
     n_ops: Array  # How many it has handed over in this round.
     has_ended: Array  # All of its operations have been handed over.
@@ -25,6 +31,7 @@ class SourceStatus(Table):
 
     @classmethod
     def ended(cls, sources: list[int]) -> "SourceStatus":
+        """Return the status of processes that have nothing more to hand over."""
         never = np.full(len(sources), groups.HIGHEST)
         zeros = np.zeros(len(sources), np.int64)
         return cls(np.array(sources, np.int64), zeros, zeros, zeros == 0, never, never)
@@ -45,13 +52,14 @@ class RoundReader(Protocol):
     """Reads this MPI rank's processes. Every rank makes the same calls."""
 
     def read(self, n_bytes: Array) -> tuple[list[Batch], RoundNews]:
-        """Read about so many more bytes of each process, and return the settled operations.
+        """Read about `n_bytes[source]` more bytes of each process, and return what has settled.
 
-        The batches may have other rows too, whose `member` is LEFT_OUT.
+        The batches may also have rows for operations that are still held. Their `member` is
+        LEFT_OUT.
         """
 
     def peek(self) -> tuple[list[Batch], RoundNews]:
         """Return the operations that are held, as if the trace ended here. They stay held."""
 
     def describe(self) -> list[SourceRows]:
-        """Return the processes' rows of the small tables, before the hosts are aligned."""
+        """Return the processes' rows of `TraceMetadata`, before the hosts' clocks are aligned."""

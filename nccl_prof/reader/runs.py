@@ -1,5 +1,7 @@
 """Tells apart the runs that share a folder.
 
+A *run* is one execution of a job. A *member* is one rank of one communicator.
+
 Each process starts as a run of its own. Two runs are then joined if they share a communicator, or
 if the launcher gave them the same name and they overlap in time. They are never joined if both
 claim the same rank of the job's first communicator, as two replays of one tape do.
@@ -13,7 +15,7 @@ from nccl_prof.reader.streams import Process
 
 
 class _Launch(NamedTuple):
-    """What the launcher, or `nccl-prof run`, called the job."""
+    """Holds the ids that the launcher, or `nccl-prof run`, gave to the job."""
 
     run_id: str | None
     job_id: str | None
@@ -21,7 +23,7 @@ class _Launch(NamedTuple):
 
 
 class _Claim(NamedTuple):
-    """A rank of a communicator, which only one process of a run can be."""
+    """Names one rank of a communicator. Within a run, only one process can have that rank."""
 
     comm_id: int | None
     n_ranks: int | None
@@ -82,6 +84,10 @@ def _run_of(process: Process) -> Run:
 
 
 def _belong_together(one: Run, other: Run, across_launches: bool) -> bool:
+    """Tell whether two groups of processes are parts of one run.
+
+    With `across_launches`, a shared communicator is enough even if their launches' ids differ.
+    """
     if not one.claims.isdisjoint(other.claims):
         return False
     shared_launches = one.launches & other.launches
@@ -115,7 +121,11 @@ class _RunIndex:
             self._by_launch[launch].add(run)
 
     def candidates(self, new: Run) -> list[Run]:
-        """Return the newest first. Ask about runs in the order in which they began."""
+        """Return the runs that share a communicator or an ongoing launch with `new`, newest first.
+
+        Calls must come in the order in which the runs began, because a launch's runs that ended
+        before `new` began are forgotten.
+        """
         found = set[Run]().union(*(self._by_comm_id[comm_id] for comm_id in new.comm_ids))
         for launch in new.launches:
             ongoing = self._by_launch[launch]
@@ -125,6 +135,7 @@ class _RunIndex:
 
 
 def _join(parts: list[Run], across_launches: bool) -> list[Run]:
+    """Merge the partial runs that belong together, and return the runs that remain."""
     index = _RunIndex()
     for part in sorted(parts, key=lambda run: run.began_unix_ns):
         joined = part

@@ -1,4 +1,8 @@
-"""Chooses which part of each process's files to read: all of them, their end, or a stretch."""
+"""Chooses which part of each process's files to read: all of them, their end, or a stretch.
+
+A *stream* is one process's series of files, and a *segment* is a piece of a file that can be read
+alone. The *timeline* is the trace's common clock, which starts at the job's first init.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -38,6 +42,7 @@ class Selection:
 
     @property
     def max_streams(self) -> int | None:
+        """Return how many streams fit in the budget at one segment each, if there is a budget."""
         return self.budget_bytes and self.budget_bytes // _SEGMENT_BYTES
 
 
@@ -49,6 +54,8 @@ def _stream_from(
 
 
 def stream_since(parts: list[Part], host_ns: int, is_near_end: bool = True) -> Stream:
+    """Select a stream from the last segment that began by `host_ns`, or else all of it."""
+
     def is_early_enough(part: Part, bytes_left: int) -> bool:
         return (part.process.number("begin_ns") or 0) <= host_ns
 
@@ -62,7 +69,7 @@ def last_segment(parts: list[Part]) -> Stream:
 def _last_call_ns(parts: list[Part]) -> int:
     """Return the time of a process's last call, by its own host's clock.
 
-    The process's last segment is enough, because each segment repeats the latest call before it.
+    The process's last segment is enough, because its counters name the latest call before it.
     """
     process = describe(last_segment(parts), with_events=True)
     times_ns = [
@@ -92,6 +99,7 @@ def _end_of_stream(parts: list[Part], last_ns: int) -> Stream:
 
 
 def _started_unix_ns(process: Fields) -> int:
+    """Return the Unix time of a process's first init, from the block that describes the process."""
     to_unix_ns = process.count("unix_ns") - (process.number("begin_ns") or 0)
     return (process.number("started_ns") or 0) + to_unix_ns
 
@@ -101,7 +109,11 @@ def _launch_of(process: Fields) -> tuple[object, ...]:
 
 
 def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: int) -> Stream:
-    """Select a stretch of the timeline, which begins at about `origin_unix_ns`."""
+    """Select a stretch of the timeline, and also the stream's end, which shows any hang.
+
+    The timeline begins at about `origin_unix_ns`. Whatever lies between the stretch and the end is
+    skipped.
+    """
     process = parts[0].process
     started_ns = process.number("started_ns") or 0
     origin_ns = started_ns - (_started_unix_ns(process) - origin_unix_ns)
@@ -125,6 +137,7 @@ def _stretch_of_stream(parts: list[Part], selection: Selection, origin_unix_ns: 
 
 
 def _select_stream(parts: list[Part], selection: Selection, n_streams: int) -> Stream:
+    """Select the part of a stream to read, for any selection other than a stretch of time."""
     stream = str(parts[0].process.token("stream"))
     if (resume_ns := (selection.resume_ns or {}).get(stream)) is not None:
         return stream_since(parts, resume_ns)
@@ -137,7 +150,7 @@ def _select_stream(parts: list[Part], selection: Selection, n_streams: int) -> S
 
 
 def select(streams: list[list[Part]], selection: Selection, team: Team) -> list[Stream]:
-    """Cut the files of each of this rank's processes down to the selected part."""
+    """Cut the files of each process that this MPI rank reads down to the selected part."""
     if selection.last_ns is not None or (selection.since_ns, selection.until_ns) == (None, None):
         return [_select_stream(parts, selection, len(streams)) for parts in streams]
     starts_ns = defaultdict(list)

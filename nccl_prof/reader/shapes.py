@@ -1,4 +1,7 @@
-"""Describes what many operations have in common, such as their function, type and algorithm."""
+"""Describes what many operations have in common, such as their function, type and algorithm.
+
+Such a set of attributes is called a *shape*. It has nothing to do with a tensor's shape.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -18,7 +21,7 @@ DTYPE_BYTES = {
     **dict.fromkeys(["ncclInt32", "ncclUint32", "ncclFloat32"], 4),
     **dict.fromkeys(["ncclInt64", "ncclUint64", "ncclFloat64"], 8),
 }
-# NCCL counts these per rank, and nccl-tests for the whole communicator.
+# For these functions NCCL's count is one rank's share, while nccl-tests gives the whole size.
 _PER_RANK = {"AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"}
 # No rank can finish one of these before every rank has started it.
 WAIT_FOR_ALL = ("AllReduce", "AllGather", "ReduceScatter")
@@ -43,13 +46,13 @@ class Shape:
     dtype: str | None
     algo: str | None
     proto: str | None
-    stream: int | None
-    region: str | None
+    stream: int | None  # The CUDA stream.
+    region: str | None  # The label that the job set with `nccl_prof.region`.
     is_p2p: bool
     variant: str | None = None
     element_bytes: int = 0  # Of the count that NCCL gave; 0 if unknown.
     max_channels: int = 0
-    is_replay: bool = False
+    is_replay: bool = False  # It ran from a CUDA graph.
     is_copy_engine: bool = False
     is_symmetric: bool = False
     site: str | None = None  # The line of code that made the call, if a log has it.
@@ -97,7 +100,7 @@ def shape_of(fields: Fields) -> Shape:
 
 
 class ShapeTable:
-    """Numbers the distinct shapes, and gives their attributes as arrays to look numbers up in."""
+    """Numbers the distinct shapes, and gives each attribute as an array indexed by that number."""
 
     def __init__(self) -> None:
         self.all: list[Shape] = []

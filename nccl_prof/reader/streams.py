@@ -1,4 +1,10 @@
-"""Reads one process's files, a piece at a time, and describes what they have said so far."""
+"""Reads one process's files, a piece at a time, and describes what they have said so far.
+
+A *stream* is one process's series of files, and a *segment* is a piece of a file that can be read
+alone. A segment consists of checksummed *blocks*. A *heartbeat* is a block that the plugin writes
+each second, and at exit. A *reserve* is a file in which the plugin keeps its counters while the
+disk is full.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,13 +25,14 @@ NETWORK_STEPS = 1 << 4
 # A read takes this much more than is wanted, so that the last block that it needs is whole.
 _FIRST_MARGIN_BYTES = 4 << 10
 _SURVEY_BYTES = 1 << 20
+# A run of zeros in a growing file may be data that NFS does not show yet.
 _ZEROS = bytes(16)
 
 
 class ContextTotals(NamedTuple):
     """Holds what the decoder has counted for one context. A pair is operations, then channels."""
 
-    has_events: bool = False  # This is set even if they were skipped.
+    has_events: bool = False  # This is set even if the decoder skipped the events.
     counters_segment: int = 0  # The segment with its latest counters.
     n_read: tuple[int, int] = (0, 0)
     n_held: tuple[int, int] = (0, 0)  # These are still in the decoder.
@@ -45,7 +52,7 @@ class ImportedRows:
     ops: Columns
     channels: Columns
     shapes: list[Shape]
-    n_not_logged: int  # The log shows that it left out so many operations.
+    n_not_logged: int  # The number of operations that the log shows it has left out.
 
 
 @dataclass(eq=False, slots=True)
@@ -57,8 +64,8 @@ class Context:
 
     process: "Process"
     number: int
-    identity: Fields
-    counters: Fields
+    identity: Fields  # Its latest `comm` block, which names the communicator, the rank and the GPU.
+    counters: Fields  # Its latest `counters` block, which says what was written and what was lost.
     totals: ContextTotals = field(default_factory=ContextTotals)
     imported: ImportedRows | None = None
     world_ranks: list[int] | None = None  # Of the whole communicator, if a log lists them.
@@ -89,8 +96,8 @@ class Process:
     heartbeat: Fields  # The latest one.
     last_write_ns: int
     damaged_bytes: int = 0
-    gaps: int = 0
-    cut_short: bool = False
+    gaps: int = 0  # The places where something between two segments is missing.
+    cut_short: bool = False  # The last block is incomplete.
     skipped_start: bool = False  # The reader chose to start part-way through.
     skipped_middle: bool = False  # It chose to leave out a stretch before the end.
     contexts: list[Context] = field(default_factory=list)
@@ -203,7 +210,7 @@ class StreamReader:
         return not self._is_live or bool(Fields(self.decoder.heartbeat).count("exited"))
 
     def read(self, n_bytes: int) -> None:
-        """Decode about so many more bytes. Where it stops depends only on the files."""
+        """Decode about `n_bytes` more bytes. Where it stops depends only on the files."""
         while n_bytes > 0 and self.n_unread_bytes:
             n_bytes -= self._read_from_first_part(n_bytes)
             self._count_unread()
@@ -279,7 +286,10 @@ def _update_from_reserve(process: Process, reserve: Process) -> None:
 
 
 def describe(stream: Stream, with_events: bool = False, is_live: bool = False) -> Process:
-    """Read a whole stream, and keep none of its events. They are decoded only on request."""
+    """Read a whole stream, and return what it says of the process, without keeping any event.
+
+    The events are decoded only if `with_events` is set. The totals then include them.
+    """
     reader = StreamReader(stream, _format.Interner() if with_events else None, is_live)
     while reader.n_unread_bytes:
         reader.read(_SURVEY_BYTES)

@@ -1,4 +1,9 @@
-"""Finds out who took part in a run, in a quick first pass that decodes no event."""
+"""Finds out who took part in a run, in a quick first pass that decodes no event.
+
+A *run* is one execution of a job. A trace's folder may hold several. A *worker* is one rank of the
+job, and a *member* is one worker in one communicator. A *stream* is one process's series of files.
+The *timeline* is the trace's common clock, which starts at the job's first init.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,6 +58,7 @@ class Survey:
 
 
 def _describe(stream: Stream, is_live: bool) -> Process:
+    """Describe a process, and decode its events only if a communicator's size is missing."""
     process = describe(stream, is_live=is_live)
     if all(member.n_ranks for member in process.members):
         return process
@@ -61,6 +67,7 @@ def _describe(stream: Stream, is_live: bool) -> Process:
 
 
 def _choose_run(path: Path, runs: list[Run], number: int | None) -> Run:
+    """Return the run with this number, from 1. The default is the latest with a communicator."""
     if number is None:
         return next((run for run in reversed(runs) if run.comm_ids), runs[-1])
     if not 1 <= number <= len(runs):
@@ -94,7 +101,11 @@ def _survey(
     listing: Listing,
     is_live: bool,
 ) -> Survey:
-    """Choose a run among the processes in `sizes`. This rank can read those in `own`."""
+    """Choose a run, and number its processes, workers and members.
+
+    `sizes` has every process, with its number of bytes to read. `own` has those that this MPI rank
+    reads.
+    """
     runs = split_runs(list(sizes))
     chosen = _choose_run(path, runs, run)
     topology = find_topology(chosen.processes)
@@ -131,12 +142,15 @@ def survey_files(
         place: (_describe(streams[place], is_live), streams[place].n_bytes)
         for place in work.with_progress("Listing", places)
     }
-    found = dict(sorted(pair for each in work.team.allgather(described) for pair in each.items()))
-    own = {found[place][0]: stream for place, stream in streams.items()}
-    return _survey(path, run, dict(found.values()), own, listing, is_live)
+    sized_processes = dict(
+        sorted(pair for each in work.team.allgather(described) for pair in each.items())
+    )
+    own = {sized_processes[place][0]: stream for place, stream in streams.items()}
+    return _survey(path, run, dict(sized_processes.values()), own, listing, is_live)
 
 
 def _survey_ends(path: Path, run: int | None) -> Survey:
+    """Survey a trace from only the end of each stream, and keep the events decoded there."""
     listing, ends = list_streams(path), DecodedEnds()
     streams = dict(map(ends.add, listing.streams))
     sizes = {process: stream.n_bytes for process, stream in streams.items()}

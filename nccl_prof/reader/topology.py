@@ -46,6 +46,7 @@ class Topology:
     comms: list[Comm]
 
     def member_ids(self) -> dict[Context, MemberId]:
+        """Number the members from 0, in the order of their workers."""
         comm_of = {m: number for number, comm in enumerate(self.comms) for m in comm.members}
         member_ids: dict[Context, MemberId] = {}
         for number, worker in enumerate(self.workers):
@@ -84,6 +85,7 @@ def _split_shared_gpu(members: list[Context], comm_of: dict[Context, Comm]) -> l
 
 
 def _workers_of(process: Process, comm_of: dict[Context, Comm]) -> list[Worker]:
+    """Divide a process into workers by GPU. A process with no communicator is still one worker."""
     by_gpu = defaultdict(list)
     for member in process.members:
         by_gpu[member.identity.number("device"), member.identity.text("gpu_uuid")].append(member)
@@ -96,6 +98,7 @@ def _workers_of(process: Process, comm_of: dict[Context, Comm]) -> list[Worker]:
 
 
 def _creation_order(comm: Comm) -> int:
+    """Return a sort key: the number that the process of its lowest rank gave to its context."""
     return min(comm.members, key=lambda member: member.rank or 0).number
 
 
@@ -129,6 +132,7 @@ def _describe_members(ranks: list[int], n_ranks: int, world_size: int) -> str:
     if len(ranks) > 3 and len(strides) == 1 and strides != {1}:
         listed = f"{ranks[0]}-{ranks[-1]}/{strides.pop()}"
     elif len(listed) > _MAX_RANK_LIST_CHARS:
+        # A hash of the full list tells apart communicators with the same first and last rank.
         listed = f"{ranks[0]}..{ranks[-1]}~{zlib.crc32(listed.encode()) % 0x10000:04x}"
     return f"r{listed}"
 

@@ -3,6 +3,11 @@
 Each process has a decoder, which holds its records. A round feeds the decoders some more bytes,
 times all that they hold, and releases what is settled. Processes are timed in groups, because NumPy
 is quick only on long arrays, and only while those fit in the processor's cache.
+
+An operation has *settled* when no later record can change it. A *worker* is one rank of the job,
+and a *member* is one worker in one communicator. A *source* is one recorded process. A *shape*
+holds what many operations have in common, such as their function and data type. A *relayed*
+transfer is one that a process carried for another, as with PXN.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,12 +41,14 @@ from nccl_prof.reader.timing.records import (
 from nccl_prof.reader.timing.screening import Screened, ShiftHistory, is_send_to_self, screen
 from nccl_prof.reader.timing.settling import find_settled
 
+# A group of processes is timed as soon as this many bytes have been decoded for it.
 _GROUP_BYTES = 1 << 20
 # If only the end of a process is kept, that is about this many bytes of records.
 _END_BYTES = 2 << 10
 # All processes together may keep this many bytes that have been read and not yet decoded.
 _MAX_AHEAD_BYTES = 128 << 20
-# All members together may hold back this many operations, and each at least the second number.
+# All members together may hold back MAX_HELD_OPS operations that have not settled. However many
+# members there are, each may hold back MIN_HELD_OPS_PER_MEMBER.
 MAX_HELD_OPS = 4_000_000
 MIN_HELD_OPS_PER_MEMBER = 16_384
 # The last records of a closed communicator are written within this time.
@@ -59,12 +66,16 @@ class _Timed:
 
 
 class TraceReader:
+    """Implements `RoundReader` for the plugin's own files, for the processes of one MPI rank."""
+
     def __init__(self, survey: Survey, index: MemberIndex, team: Team) -> None:
         self._survey, self._index, self._team = survey, index, team
         ends = survey.ends
         self._interner, self._shapes = ends.shapes if ends else _format.Interner(), ShapeTable()
+        # The decoders number shapes in `_interner`. This maps those numbers to the ones in
+        # `_shapes`.
         self._shape_of_interned = np.empty(0, np.int32)
-        self._n_shapes_told = 0
+        self._n_shapes_told = 0  # Earlier rounds have announced this many in their `RoundNews`.
         max_ahead_bytes = _MAX_AHEAD_BYTES // max(len(survey.streams), 1)
         self.streams = {
             source: ends.readers[source.process]
@@ -159,6 +170,8 @@ class TraceReader:
         return self.streams[source].decoder, self._contexts[member].number
 
     def _return_relayed_transfers(self) -> None:
+        """Exchange relayed transfers among the MPI ranks, so that each reaches its own member."""
+
         def latest_op(member: int) -> int:
             decoder, context = self._decoder_of(member)
             return decoder.latest_op(context)
@@ -199,7 +212,10 @@ class TraceReader:
         )
 
     def _time(self, sources: Sequence[Source], is_preview: bool) -> _Timed:
-        """Time what these processes hold. A preview returns all of it, and releases none."""
+        """Time the operations that these processes hold, and release those that have settled.
+
+        A preview returns all of them, as if the trace ended here, and releases none.
+        """
         index, readers = self._index, [self.streams[source] for source in sources]
         workers = [self._workers[worker] for source in sources for worker in source.workers]
         records = self._collect(sources, workers)
@@ -284,6 +300,11 @@ class TraceReader:
             self._history.add(owners, channels.channel[is_shifted])
 
     def _finish(self, results: list[_Timed], is_preview: bool) -> tuple[list[Batch], RoundNews]:
+        """Combine the groups' results into the round's batches and news.
+
+        The last batch has no operations, and carries the rows of the other tables, such as
+        transfers.
+        """
         has_ended = self._has_ended | is_preview
         details = self._details.finished_rows(
             self.released_op, has_ended, self._workers, is_preview

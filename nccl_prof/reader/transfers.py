@@ -2,6 +2,10 @@
 
 With PXN, one process carries another's transfers, and records them in its context 0. They are given
 back to the member whose operation they serve.
+
+A *member* is one rank of one communicator. A *context* holds a process's records for one rank of
+one communicator. Context 0 holds those of the process as a whole. A *source* is one recorded
+process.
 """
 
 from collections.abc import Iterator
@@ -19,6 +23,7 @@ _ID_BITS = 40
 
 
 def transfer_numbers(source: Array, ids: Array) -> Array:
+    """Give transfers numbers that are unique in the trace. An id is unique only in its process."""
     numbers: Array = source << _ID_BITS | ids & (2**_ID_BITS - 1)
     return numbers
 
@@ -30,7 +35,7 @@ def latest_records(records: Columns) -> Columns:
 
 
 def find_owners(survey: Survey, records: Columns) -> Array:
-    """Return the member that each relayed transfer serves, or -1 if that is not known."""
+    """Return the member that each transfer carried by PXN serves, or -1 if that is not known."""
     by_place = {
         (source.process.first.text("host"), source.process.first.number("pid")): source
         for source in reversed(survey.sources)
@@ -51,7 +56,11 @@ def find_owners(survey: Survey, records: Columns) -> Array:
 
 
 def stand_in_channels(records: Columns) -> Iterator[tuple[int, Columns]]:
-    """Yield each member's channels for a trace that has none. Each lasts as its transfers do."""
+    """Make channels from transfers, for members that record no kernel channels.
+
+    This yields each member with its channels. A channel lasts from the start of its first transfer
+    in an operation to the end of its last.
+    """
     channel = records["channel"] % _N_CHANNEL_NUMBERS
     group = groups.factorize(records["member"], records["op"], channel)
     first = groups.first_rows(group)
@@ -69,6 +78,7 @@ def stand_in_channels(records: Columns) -> Iterator[tuple[int, Columns]]:
 
 
 def transfer_rows(records: Columns) -> Columns:
+    """Convert records to rows. The waits are known only if the transfer's steps were timed."""
     is_send, is_timed = records["is_send"] == 1, records["timed_steps"] == 1
     has_peer_wait = is_send & (records["abi"] >= _FIRST_ABI_WITH_PEER_WAIT)
 

@@ -1,4 +1,8 @@
-"""Holds what reading a trace may use: its team of processes, its memory and its scratch space."""
+"""Holds what reading a trace may use: its team of processes, its memory and its scratch space.
+
+A *team* is the MPI ranks that read a trace together, or just this process. A *window* holds all
+ranks' operations for a stretch of the job.
+"""
 
 import subprocess
 import tempfile
@@ -40,7 +44,7 @@ class Workspace:
 
     @property
     def spare_bytes(self) -> int:
-        """Return the memory that may be used to keep windows from one question to the next."""
+        """Return the memory that may be used to keep windows from one analysis to the next."""
         return ((self.limit_bytes or _DEFAULT_LIMIT_BYTES) - IDLE_BYTES) // 3
 
     @cached_property

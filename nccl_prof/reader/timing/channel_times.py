@@ -17,7 +17,11 @@ from nccl_prof.reader.timing.screening import NO_BOUND, Screened, is_send_to_sel
 def states_of(
     records: Records, screened: Screened, shapes: ShapeTable, has_ended: Array, ends_cleanly: Array
 ) -> Array:
-    """Work out whether each operation is done, running, queued or aborted.
+    """Work out whether each operation is done, running, queued or aborted, or else unknown.
+
+    An operation with channels is done if a later kernel of its communicator has started. The others
+    are judged by their own channels. Where a record may be lost, an operation that does not look
+    done is unknown.
 
     `has_ended` marks the members of which no more records will come. `ends_cleanly` marks those
     whose communicator is closed, or whose process exits, at some point in the trace.

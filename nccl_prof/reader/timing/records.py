@@ -17,7 +17,7 @@ from nccl_prof.reader.columns import Array, Table
 class OpRecords(Table):
     """Has a row for each call, by member and then in the order of enqueueing."""
 
-    number: Array
+    number: Array  # Each member's operations are numbered from 1, in the order of enqueueing.
     kernel: Array  # The number of the first operation in its kernel.
     seq: Array
     count: Array
@@ -26,11 +26,11 @@ class OpRecords(Table):
     host_ns: Array  # The time of the API call if `is_call_time`, and else soon after the launch.
     offset_ns: Array  # What to add to its channels' times to get host time.
     slack_ns: Array  # How much too small that offset may be.
-    shape: Array
+    shape: Array  # The number of its `Shape`, which has its function, data type and so on.
     peer: Array
     n_channels: Array
     is_call_time: Array
-    is_enqueued: Array
+    is_enqueued: Array  # This is false for an API call that NCCL has not enqueued.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class MemberRecords(Table):
     rank: Array
     n_ops: Array
     last_write_ns: Array
-    closed_ns: Array
+    closed_ns: Array  # When its communicator was closed, or UNKNOWN.
     doubtful_op: Array  # Operations up to this number may have lost a record.
     skipped_op: Array  # Those up to this one may have run on a channel that NCCL did not report.
     released_op: Array  # The number of the last operation that the decoder no longer holds.
@@ -80,6 +80,7 @@ class ChannelSummary(Table):
     lowest_channel: Array
 
 
+# This is later than any time. It is the result of a minimum over no times.
 NEVER = np.iinfo(np.int64).max
 
 

@@ -1,6 +1,10 @@
 """Finds the members whose channel times need a closer look, and has those checked and repaired.
 
 Most members pass a cheap test that is made on all of them at once. Any shift or overrun fails it.
+
+A *member* is one rank of one communicator. On a channel with a *shift*, NCCL reports the times of
+an earlier operation. In an *overrun* of NCCL's ring buffer, it reports those of a later one. A
+*trigger* is a call that can cause a shift: a send to self, or a call that NCCL never enqueued.
 """
 
 from dataclasses import dataclass
@@ -45,8 +49,10 @@ class ShiftHistory:
 
 @dataclass(frozen=True)
 class Screened:
+    """Holds the result of checking some members' channel times."""
+
     is_doubted: Array  # By member: it failed the cheap test.
-    suspicion: Array  # By channel.
+    suspicion: Array  # By channel: a `Suspicion`.
     summary: ChannelSummary  # By operation, after any repairs.
     earliest: Array  # By operation: it cannot have started earlier, on the channels' clock.
 
@@ -108,6 +114,7 @@ def screen(records: Records, shapes: ShapeTable, history: ShiftHistory) -> Scree
         member, rows = int(members.member[index]), slice(*records.first_op[index : index + 2])
         own = slice(records.first_channel[rows.start], records.first_channel[rows.stop])
         kernel = ops.kernel[rows]
+        # `Reports.triggers` explains these places. A trigger among earlier records is at -1.
         earlier = np.array([-1] if history.has_trigger[member] else [], np.int64)
         triggers = [earlier, 2 * kernel[to_self[rows]], 2 * kernel[~ops.is_enqueued[rows]] + 1]
         reports = Reports(

@@ -51,7 +51,9 @@ def find_settled(
 ) -> Settled:
     """Find each member's settled operations. The four arrays have a value for each member.
 
-    All of a member's records up to `written_ns` have been read, as far as is known.
+    All of a member's records up to `written_ns` have been read, as far as is known. An operation
+    settles once it is neither queued nor running, and is older than the wait that applies to it. If
+    more than `max_held` of a member's would stay held, the oldest are settled early.
     """
     members = records.members
     latest_start_ns = records.by_member(np.maximum, ops.start_ns, UNKNOWN)

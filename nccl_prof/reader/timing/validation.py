@@ -75,7 +75,11 @@ class _Signs:
 
 
 def find_suspects(reports: Reports) -> Array:
-    """Return a Suspicion for each report."""
+    """Return a `Suspicion` for each report.
+
+    Overruns are found first, so that their times are not taken as signs of a shift. Then each
+    channel is marked as shifted from the report at which its shift began, if it has one.
+    """
     verdict = np.where(reports.invalid, Suspicion.INVALID, Suspicion.NONE).astype(np.uint8)
     if len(verdict) == 0:
         return verdict
@@ -147,6 +151,10 @@ def _extend_to_jumps(wrong: Array, start: Array) -> None:
 def _find_signs(
     reports: Reports, rows_by_channel: list[Array], usable: Array, before_call: Array
 ) -> _Signs:
+    """Gather each report's evidence of a shift. Only the `usable` reports are compared.
+
+    `before_call` marks the reports that start before their operation was called.
+    """
     op, start, end = reports.op, reports.start, reports.end
     kernel = reports.kernel[op]
     by_kernel = run_starts(kernel)
@@ -184,7 +192,10 @@ def _find_signs(
 
 
 def _persists(shown: Array, checked: Array) -> Array:
-    """Mark the places from which a sign shows nearly everywhere that it can be checked."""
+    """Mark the reports that show a weak sign which nearly all later reports show too.
+
+    `shown` marks the reports with the sign, and `checked` those in which it could be seen at all.
+    """
     n_shown = np.cumsum((shown & checked)[::-1])[::-1]
     n_checked = np.cumsum(checked[::-1])[::-1]
     persists: Array = (
