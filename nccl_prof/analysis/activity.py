@@ -1,4 +1,11 @@
-"""Keeps track of how far each rank has got, and of what it has not finished."""
+"""Keeps track of how far each rank has got, and of what it has not finished.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *series* is
+one member's calls of one function, or its sends or receives with one peer. A call has been *passed*
+unless it is known to be unfinished. An *accumulator* reads the trace in *windows*, which hold all
+ranks' operations for a stretch of the job: `summarise` reduces one window, and `add` takes in the
+result.
+"""
 
 from dataclasses import dataclass
 
@@ -15,12 +22,13 @@ from nccl_prof.reader.columns import UNKNOWN, Array, Columns, first_known, n_row
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.tables import Batch, Ops, State
 
-# Only so many of a member's oldest unfinished operations are kept. The others wait behind them.
+# Only this many of a member's oldest unfinished operations are kept. The others wait behind them.
 _MAX_UNFINISHED_PER_MEMBER = 4096
 # A job whose sizes keep changing would otherwise add to the distinct calls for ever.
 _MAX_FINISHED_CALLS = 100_000
 # These are NCCL's states of a transfer that is waiting for the network.
 _WAITING_FOR_NETWORK = (9, 10)
+# These columns of `Ops` are kept for the last call of each series.
 _OF_LAST_CALL = (
     *("shape", "number", "seq", "peer", "bytes", "step"),
     *("call_ns", "start_ns", "state", "n_channels"),
@@ -69,13 +77,14 @@ def _last_passed(window: Window, rows: Array, n_repeats: Array) -> Columns:
 
 
 def _longest_queued_ns(window: Window) -> int:
+    """Return the longest time from a call to its start, leaving out each series' first call."""
     ops = window.ops
     is_known = window.is_timed & (ops.call_ns != UNKNOWN) & (ops.seq > 0)
     return int((ops.start_ns - ops.call_ns).max(initial=0, where=is_known))
 
 
 def _pauses(window: Window) -> tuple[Array, Array]:
-    """Return the workers' times from the end of one part to the call of the next."""
+    """Return the worker and the length of each pause from one collective's end to the next call."""
     parts = parts_of(window)
     parts = parts.take(np.lexsort((parts.call_ns, window.worker[parts.row])))
     worker = window.worker[parts.row]
@@ -84,6 +93,8 @@ def _pauses(window: Window) -> tuple[Array, Array]:
 
 
 class Activity:
+    """Accumulates the state in which each member was last seen, from which hangs are found."""
+
     def __init__(self, index: MemberIndex) -> None:
         self.index = index
         # Each has a value for each member, which is LOWEST if the member has no such operation.
@@ -91,7 +102,7 @@ class Activity:
             (
                 "moved_ns",  # The last time that an operation started or ended.
                 "call_ns",
-                "done_call_ns",  # The last call of an operation that finished.
+                "done_call_ns",  # The time of the last call whose operation finished.
                 "started_number",  # The number of the last operation that started.
                 "done_number",
             ),
@@ -185,7 +196,8 @@ class Activity:
     def usual_pause_ns(self) -> int:
         """Return the upper quartile of the pauses between calls, on the worker where it is longest.
 
-        This is kept only for a tape.
+        Pauses are kept only for a trace that was replayed from a tape, which is a recording of
+        NCCL's calls to a plugin. For any other trace this is 0.
         """
         workers = np.arange(self.index.n_workers)
         count = self._pauses.counts(workers, workers, len(workers))

@@ -3,6 +3,10 @@
 A *size group* is the operations of one communicator, function and size. A channel has three times
 in each operation: `took` is its duration, `queued` is the time from the host's call to its start,
 and `skew` is the time from the operation's start to its own.
+
+A *worker* is one rank of the job. A channel's time is *suspect* if NCCL's report of it cannot be
+trusted. An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a
+stretch of the job: `summarise` reduces one window, and `add` takes in the result.
 """
 
 from dataclasses import dataclass
@@ -57,7 +61,11 @@ def _medians(values: Array, group: Array) -> Array:
 
 
 def _fingerprints(window: Window) -> Array:
-    """Give each collective a scattered number, and each send or receive one of its own."""
+    """Give each operation a pseudo-random number, which all ranks of a collective share.
+
+    Two channels that have the same sum of these almost surely carried the same operations. Each
+    send or receive has a number of its own.
+    """
     is_collective = window.pattern == Pattern.COLLECTIVE
     number = np.where(
         is_collective,
@@ -72,6 +80,8 @@ def _fingerprints(window: Window) -> Array:
 
 
 class ChannelLatencies:
+    """Accumulates the channels of the chosen operations. `by` may split rows by step or region."""
+
     def __init__(self, only: Condition, by: tuple[str, ...] = ()) -> None:
         self._only, self._sizes = only, SizeGroups(by, only.steps_of)
         self._times = {name: Distribution() for name in _QUANTILES_OF}

@@ -1,4 +1,8 @@
-"""Compares two runs by step, operation, size and channel, allowing for noise."""
+"""Compares two runs by step, operation, size and channel, allowing for noise.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 import math
 from dataclasses import dataclass
@@ -22,21 +26,25 @@ _WHOLE_OP = -1  # This stands in place of a channel.
 @displayable
 @dataclass(frozen=True)
 class Change:
+    """Compares the median time of one kind of operation, or of one of its channels, in two runs."""
+
     comm: str
     func: str | None
     bytes: int | None
-    channel: int | None
+    channel: int | None  # This is None for the whole operation.
     n_before: int
     n_after: int
     before_p50_ns: int
     after_p50_ns: int
-    change: float
+    change: float  # As a fraction of the time before: 0.1 is 10% slower.
     verdict: str  # slower, faster, same, or too_few.
 
 
 @displayable
 @dataclass(frozen=True)
 class Unmatched:
+    """Names a kind of operation that was timed in only one of the two runs."""
+
     comm: str
     func: str | None
     bytes: int | None
@@ -49,10 +57,10 @@ class Comparison:
     channels: list[Change]
     only_before: list[Unmatched]
     only_after: list[Unmatched]
-    fail_over: float | None
-    passed: bool | None  # None with no gate.
+    fail_over: float | None  # The largest slowdown that passes, as a fraction.
+    passed: bool | None  # This is None if `fail_over` is.
     problem: str | None  # Why they cannot be compared.
-    notes: list[str]  # What their sources cannot tell.
+    notes: list[str]  # The limits of the comparison, such as what an imported log lacks.
     steps: list[StepChange]  # This is empty unless both have steps.
 
 
@@ -68,7 +76,7 @@ class _Kind(NamedTuple):
 class Medians:
     """Finds the median time of each kind of operation and channel in one of the two traces.
 
-    The ranks of one collective are not independent, so it gives one sample: their mean. That
+    The ranks of one collective are not independent, so they give one sample: their mean. That
     includes their waiting, so a straggler shows.
     """
 
@@ -151,6 +159,11 @@ def _unmatched(kinds: set[_Kind]) -> list[Unmatched]:
 
 
 def compare(before: Side, after: Side, fail_over: float | None, ends_hung: bool) -> Comparison:
+    """Compare two sides. `ends_hung` says that the second job is hung or has crashed.
+
+    With `fail_over`, the comparison passes unless it has a problem, or some operation, channel or
+    measure of the steps is slower by more than that fraction.
+    """
     old, new = before.medians, after.medians
     changes = [_change(key, old[key], new[key]) for key in old.keys() & new.keys()]
     changes.sort(key=lambda row: (-row.change, str(row)))

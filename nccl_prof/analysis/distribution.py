@@ -3,6 +3,11 @@
 Up to a limit, every value is kept and the quantiles are exact. Past it, values are rounded to 8
 significant bits and counted. The middle of such a bucket is within 0.4% of each value in it.
 Counts, totals, and the least and greatest values are always exact.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result. Within a window, values come in
+numbered groups. `add` gives each group a *key*, which is an integer that means the same in every
+window.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,6 +53,7 @@ def _exact(group: Array, values: Array) -> Values:
 
 
 def _rounded(group: Array, values: Array) -> Values:
+    """Sum up values as the buckets of a histogram, each of which is represented by its middle."""
     buckets = groups.histogram(values, group)
     key, middle = buckets.pop("group"), buckets.pop("middle")
     counted = {"key": key, "value": middle, "count": buckets["count"]}
@@ -55,7 +61,10 @@ def _rounded(group: Array, values: Array) -> Values:
 
 
 def _in_order(group: Array, values: Array, counts: Array | None) -> Callable[[Array], Array]:
-    """Sort values by group and then by size. Return a function that gives those at some places."""
+    """Sort values by group and then by size, and return a function that indexes that order.
+
+    `counts`, if it is given, says how many times each value occurs.
+    """
     n_bits = int(values.max()).bit_length()
     if counts is None and n_bits + int(group.max()).bit_length() < 63:
         # A plain sort of one packed integer is many times quicker than any other way.
@@ -68,6 +77,8 @@ def _in_order(group: Array, values: Array, counts: Array | None) -> Callable[[Ar
 
 
 class Distribution:
+    """Accumulates values by key. It keeps up to `max_exact` of them, and then a histogram."""
+
     def __init__(self, max_exact: int | None = None) -> None:
         self._max_exact = MAX_EXACT_VALUES if max_exact is None else max_exact
         self._totals = GroupTable(
@@ -114,6 +125,7 @@ class Distribution:
             )
 
     def counts(self, keys: Array, group_of_key: Array, n_groups: int) -> Array:
+        """Return how many values each group of keys has. The arguments are as for `quantiles`."""
         totals = self._totals.rows()
         group = group_of_key[np.searchsorted(keys, totals["key"])]
         return groups.group_sum(totals["count"], group, n_groups)
@@ -121,9 +133,11 @@ class Distribution:
     def quantiles(
         self, keys: Array, group_of_key: Array, n_groups: int, shares: Sequence[float] | Array
     ) -> Quantiles:
-        """Return the quantiles of groups of keys. `keys` are all that were added, in order.
+        """Return the quantiles of groups of keys.
 
-        `shares` may also have a row for each group.
+        `keys` is sorted, and includes every key that was added. `group_of_key` has the group of
+        each. `shares` lists the quantiles that are wanted, such as 0.5 for the median. It may also
+        have a row for each group.
         """
         totals = self._totals.rows()
         group = group_of_key[np.searchsorted(keys, totals["key"])]

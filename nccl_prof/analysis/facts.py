@@ -1,4 +1,8 @@
-"""Gathers what every report needs to know of a trace, once it has been read."""
+"""Gathers what every report needs to know of a trace, once it has been read.
+
+A *member* is one rank of one communicator. A *progress mark* is an operation that the plugin names
+in its counters, such as the last one issued, even if that operation was not recorded.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,6 +50,7 @@ class TraceFacts:
 
     @property
     def has_labels(self) -> bool:
+        """Tell whether the job marked any step or region."""
         return self.totals.has_steps or len(self.metadata.shapes.regions) > 1
 
     @cached_property
@@ -56,7 +61,11 @@ class TraceFacts:
 
     @cached_property
     def newer_marks(self) -> list[ProgressRow]:
-        """Return the plugin's marks of progress, for members whose operations may not tell all."""
+        """Return the progress marks that may be newer than the recorded operations.
+
+        In an incomplete trace or an imported log, those are all of them. Otherwise they are the
+        marks of the members on which no operation was seen to start.
+        """
         metadata, started = self.metadata, self.activity.latest["started_number"]
         if not metadata.is_complete or self.log is not None:
             return metadata.progress

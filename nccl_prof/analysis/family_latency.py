@@ -2,6 +2,12 @@
 
 NCCL reports an all-to-all, a Gather or a Scatter as sends and receives. Here all of one rank's
 sends and receives in such an exchange count as one call.
+
+A *family* is a set of communicators that do the same thing for different ranks, such as all the
+tensor-parallel groups. An operation's time is split into *waiting*, until the last rank has
+started, and *transfer*, which is the rest. An *accumulator* reads the trace in *windows*, which
+hold all ranks' operations for a stretch of the job: `summarise` reduces one window, and `add` takes
+in the result.
 """
 
 from dataclasses import dataclass
@@ -31,14 +37,14 @@ _FIRST_FUNC = len(Pattern)
 @displayable
 @dataclass(frozen=True)
 class FamilyLatency:
-    """This sums up one operation on all the communicators of a family, over all their ranks."""
+    """Sums up one operation on all the communicators of a family, over all their ranks."""
 
     family: str
     func: str | None
     min_bytes: int | None
     bytes: int | None  # The largest.
     calls: int
-    timed: int
+    timed: int  # The calls whose duration is known.
     total_ns: int | None
     p50_ns: int | None
     p99_ns: int | None
@@ -149,7 +155,7 @@ class FamilyLatencies:
         rows = []
         for at in np.lexsort((-took.total, family, -family_ns)).tolist():
             row = {name: int(column[at]) for name, column in totals.items()}
-            operation, of_job = row["key"] % 2**_OPERATION_BITS, job.families[family[at]]
+            operation, its_family = row["key"] % 2**_OPERATION_BITS, job.families[family[at]]
             is_exchange = operation < _FIRST_FUNC
             func = (
                 collective_name(operation, None)
@@ -159,10 +165,10 @@ class FamilyLatencies:
             is_timed, has_size = took.count[at] > 0, row["most"] != groups.LOWEST
             p50_ns, p99_ns = (round(ns) if is_timed else None for ns in took.quantiles[at].tolist())
             split_ns = row["waiting_ns"] + row["transfer_ns"]
-            bus_bytes = row["transfer_bytes"] * bus_factor(func, of_job.n_ranks)
+            bus_bytes = row["transfer_bytes"] * bus_factor(func, its_family.n_ranks)
             rows.append(
                 FamilyLatency(
-                    family=of_job.name,
+                    family=its_family.name,
                     func=func,
                     min_bytes=row["least"] if has_size else None,
                     bytes=row["most"] if has_size else None,

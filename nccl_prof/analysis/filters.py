@@ -1,4 +1,9 @@
-"""Narrows an analysis to some communicators, ranks, operations, sizes, times and labels."""
+"""Narrows an analysis to some communicators, ranks, operations, sizes, times and labels.
+
+A job's *labels* are the steps and regions that it marks with `nccl_prof.step` and
+`nccl_prof.region`. If it marks no steps, they are *inferred* from the repetition of its calls. A
+*worker* is one rank of the job. A *window* holds all ranks' operations for a stretch of the job.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -20,17 +25,21 @@ from nccl_prof.reader.member_index import MAX_NAMES_LISTED, MemberIndex, matchin
 from nccl_prof.reader.shapes import ShapeTable
 
 LABELS = ("step", "region")
-# A result always has rows by these. Asking for them only makes the terminal show those rows.
+# Rows are always grouped by these, so asking for them changes only what the terminal shows.
 _USUAL_GROUPS = ("comm", "size")
+# This is above any step's number that a job can set.
 LAST_STEP = 2**47
 _NCCL_FUNCS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv")
-# NCCL reports these as sends and receives. Their names choose all of those.
+# NCCL reports these collectives as sends and receives. Naming one chooses all that belong to it.
 _EXCHANGES = {str(collective_name(each, None)): each for each in Pattern if each > Pattern.PAIR}
-# Reports round sizes to three digits, so a size that is not found matches within one part in this.
+# Reports round sizes to three digits. So if no operation has exactly the size that was asked for,
+# sizes within 1/200 of it match.
 _SIZE_TOLERANCE_DIVISOR = 200
 
 
 class Filters(TypedDict, total=False):
+    """Holds the filters as the user gave them. `to_condition` checks and resolves them."""
+
     comm: str | int | Iterable[str | int] | None
     rank: str | int | Iterable[int] | None
     op: str | Iterable[str] | None
@@ -159,6 +168,7 @@ class Contents:
 
 
 def _words(value: object) -> list[str]:
+    """Turn one value, or a list of values, into a list of strings."""
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     words = [str(word) for word in values]
     if not words:
@@ -194,6 +204,8 @@ def workers_of(index: MemberIndex, wanted: str) -> list[int]:
 
 
 def _funcs(contents: Contents, wanted: list[str]) -> Iterator[str]:
+    """Yield the functions that these names mean, ignoring case, separators and a leading "nccl"."""
+
     def plain(name: str) -> str:
         return re.sub(r"^nccl|[\s_-]", "", name.lower())
 
@@ -241,7 +253,11 @@ def _regions(contents: Contents, wanted: list[str]) -> Iterator[str]:
 def grouping(
     contents: Contents, only: Condition, by: str | Iterable[str] | None
 ) -> tuple[Condition, tuple[str, ...]]:
-    """Check the labels that rows are to be grouped by. The condition then knows the steps."""
+    """Check `by`, and return the condition and the labels that rows are to be grouped by.
+
+    If rows are grouped by step and the job marks none, the returned condition has the inferred
+    steps.
+    """
     words = _words(by) if by else []
     given = {word.strip().lower() for each in words for word in each.split(",")}
     if unknown := given - {*LABELS, *_USUAL_GROUPS}:
@@ -256,6 +272,7 @@ def grouping(
 
 
 def _size_limits(contents: Contents, filters: Filters) -> tuple[int | None, int | None]:
+    """Return the smallest and the largest size in bytes that the three size filters allow."""
     lows = [parse_bytes(size) for size in [filters.get("min_size")] if size is not None]
     highs = [parse_bytes(size) for size in [filters.get("max_size")] if size is not None]
     if (wanted := filters.get("size")) is not None:
@@ -268,6 +285,7 @@ def _size_limits(contents: Contents, filters: Filters) -> tuple[int | None, int 
 
 
 def to_condition(contents: Contents, filters: Filters) -> Condition:
+    """Resolve a user's filters against a trace. An unknown name, rank or region is an error."""
     if unknown := filters.keys() - Filters.__annotations__.keys():
         known = ", ".join(Filters.__annotations__)
         raise TypeError(f"no filter {min(unknown)!r}; there are {known}")

@@ -1,4 +1,10 @@
-"""Relates the GPUs' counters and PC samples to stretches of time, such as those of operations."""
+"""Relates the GPUs' counters and PC samples to stretches of time, such as those of operations.
+
+A PC sample is a sample of a GPU's program counter, with the reason why the code was stalled there.
+A *worker* is one rank of the job. An *accumulator* reads the trace in *windows*, which hold all
+ranks' operations for a stretch of the job: `summarise` reduces one window, and `add` takes in the
+result.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -33,7 +39,7 @@ _TITLES = {
 class Stalls:
     """Sums up the PC samples of NCCL's kernels, of the application's, or of unnamed code."""
 
-    is_nccl: bool | None
+    is_nccl: bool | None  # This is None for unnamed code.
     n_samples: int
     reasons: dict[str, float]  # The commonest, each with its share.
     functions: dict[str, float]
@@ -53,6 +59,7 @@ def describe_metrics(metrics: dict[str, float]) -> str:
     parts = []
     for name, value in metrics.items():
         title, unit, scale = title_of(name)
+        # Show one decimal place, unless the value would then read as 0.0, or as 10.0 or more.
         number = f"{value / scale:,.{0 if value / scale >= 9.95 or value / scale < 0.05 else 1}f}"
         parts.append(f"{title} {number}{unit}" if unit in ("%", "") else f"{title} {number} {unit}")
     return ", ".join(parts)
@@ -92,7 +99,7 @@ def sum_metrics(window: Window, spans: Spans) -> MetricSums:
     edges = np.searchsorted(gpu_of_span[spans_by_gpu], np.arange(window.index.n_workers + 1))
     for rows in np.split(order, groups.run_starts(gpu[order], sampled["text"][order]))[1:]:
         samples, number = rows_of(sampled, rows), gpu[rows[0]]
-        own = spans.take(spans_by_gpu[edges[number] : edges[number + 1]])
+        own_spans = spans.take(spans_by_gpu[edges[number] : edges[number + 1]])
         name, length_ns = (
             window.texts[samples["text"][0]] or "",
             samples["duration_ns"].astype(float),
@@ -100,10 +107,11 @@ def sum_metrics(window: Window, spans: Spans) -> MetricSums:
         weighted = samples["value"] * length_ns
         if name.endswith(".sum"):
             name, weighted = f"{name}.per_second", samples["value"].astype(float) * 1e9
-        used, place = np.unique(own.group, return_inverse=True)
+        used, place = np.unique(own_spans.group, return_inverse=True)
         found = [
             np.bincount(
-                place, _covered(samples, w, own.end_ns) - _covered(samples, w, own.start_ns)
+                place,
+                _covered(samples, w, own_spans.end_ns) - _covered(samples, w, own_spans.start_ns),
             )
             for w in (weighted, length_ns)
         ]

@@ -11,7 +11,7 @@ from nccl_prof.reader.columns import Array, Columns, joined, n_rows, rows_of
 _MIN_ROWS_TO_MERGE = 50_000
 # A small table is also merged once it has this many parts, since a live reader often copies it.
 _MAX_SMALL_PARTS = 8
-# A sample keeps about this many rows in all, and at least the second number for each key.
+# A `Sample` keeps about _SAMPLE_ROWS rows in all, but at least the minimum for each key.
 _SAMPLE_ROWS = 200_000
 _MIN_SAMPLE_ROWS_PER_KEY = 16
 
@@ -45,7 +45,7 @@ class GroupTable(_Rows):
     """Has one row for each combination of the keys, sorted by them, like SQL's GROUP BY."""
 
     def __init__(self, keys: Sequence[str], **reducers: Callable[[Array, Array], Array]) -> None:
-        """Each other column is named with its function from `groups`: sum, minimum or maximum."""
+        """Name the key columns, and give each other column a reducer such as `groups.group_sum`."""
         super().__init__(keys, list(reducers))
         self._reducers = reducers
 

@@ -2,6 +2,12 @@
 
 A *family* is a set of communicators that do the same thing for different ranks, such as all the
 tensor-parallel groups.
+
+A family's *role* is its kind of parallelism: tensor (tp), data (dp), fully sharded data (fsdp),
+pipeline (pp) or expert (ep). A *stage* is a rank's place in a pipeline. A *worker* is one rank of
+the job, and a *member* is one worker in one communicator. An *accumulator* reads the trace in
+*windows*, which hold all ranks' operations for a stretch of the job: `summarise` reduces one
+window, and `add` takes in the result.
 """
 
 import math
@@ -21,6 +27,7 @@ from nccl_prof.reader.member_index import MemberIndex
 
 # Two ranks that exchange less than this share of the busiest pair's messages are not neighbours.
 _MIN_NEIGHBOUR_SHARE = 0.05
+# Nor are two ranks that exchange fewer messages than this.
 _MIN_MESSAGES = 3
 # A pipeline's communicator makes at most this many large collectives for each send or receive.
 _MAX_COLLECTIVES_PER_MESSAGE = 4
@@ -105,7 +112,12 @@ class Neighbours:
         self._sends.add(summary)
 
     def stages(self) -> Array:
-        """Return each worker's stage, or -1 if it is in no pipeline. Stages follow rank order."""
+        """Return each worker's stage, or -1 if it is in no pipeline. Stages follow rank order.
+
+        Workers that send to each other often are linked into chains. Those are pipelines if no
+        worker has more than two neighbours, and the longest chains hold at least half of the
+        workers.
+        """
         index, sends = self._index, self._sends.rows()
         n_workers, none = index.n_workers, np.full(index.n_workers, -1)
         enough = max(_MIN_MESSAGES, _MIN_NEIGHBOUR_SHARE * sends["n"].max(initial=0))
@@ -148,7 +160,11 @@ class Neighbours:
         return stage if is_known.all() else np.full(index.n_workers, -1)
 
     def _with_broken_chains(self, stage: Array) -> Array:
-        """Place the workers whose chain lacks a rank, by the replicas that they work with."""
+        """Give a stage to the workers whose chain is too short, because it lacks a rank.
+
+        Such a worker takes the stage of a communicator of its own whose placed workers are all in
+        one stage, such as its data-parallel group.
+        """
         index = self._index
         of_member = stage[index.worker]
         lowest, highest = (f(of_member, index.comm) for f in (groups.group_min, groups.group_max))
@@ -171,7 +187,11 @@ def only_if_pipelined(stage: Array, n_calls: Array) -> Array:
 def _roles(
     n_calls: Array, n_bytes: Array, is_dimension: Array, has_stages: bool
 ) -> list[str | None]:
-    """Name each family's role. The tables have one rank's totals, with a column for each `Use`."""
+    """Name each family's role, or give None where the calls do not make it clear.
+
+    `n_calls` and `n_bytes` have a row for each family, with the totals of its mean member, and a
+    column for each `Use`. Only the families that `is_dimension` marks can get a role.
+    """
     roles: list[str | None] = [None] * len(n_calls)
     reducing = []
     for family in np.flatnonzero(is_dimension & (n_calls[:, Use.TINY + 1 :].sum(axis=1) > 0)):
@@ -187,6 +207,8 @@ def _roles(
     # Gradients are reduced less often than the activations of tensor parallelism.
     reducing.sort()
     if reducing and "fsdp" in roles:
+        # FSDP's ReduceScatters stand for the layers. The family that reduces most often is taken
+        # for tensor parallelism if it does so at least 1.5 times for each layer.
         n_layers = n_calls[roles.index("fsdp"), Use.REDUCE_SCATTER]
         roles[reducing[-1][1]] = "tp" if reducing[-1][0] >= 1.5 * n_layers else "dp"
     elif len(reducing) == 1:
@@ -208,6 +230,8 @@ def describe_job(
         for table in (n_calls, n_bytes)
     )
     n_stages = groups.n_groups(stage)
+    # A family is a dimension of the job's grid only if it covers over three quarters of the
+    # workers.
     is_dimension = 4 * n_members > 3 * index.n_workers
     # In a pipeline, a family that spans the whole job reduces only statistics, such as a norm.
     size = groups.group_max(np.array(index.comm_size), family)

@@ -1,4 +1,11 @@
-"""Works out latency and bandwidth by communicator, operation and size."""
+"""Works out latency and bandwidth by communicator, operation and size.
+
+An operation is *queued* from its call until it starts on the GPU. Its duration is split into
+*waiting*, until the last rank has started, and *transfer*, which is the rest. A *size group* is the
+operations of one communicator, function and size. An *accumulator* reads the trace in *windows*,
+which hold all ranks' operations for a stretch of the job: `summarise` reduces one window, and `add`
+takes in the result.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -23,6 +30,7 @@ from nccl_prof.reader.metadata import TraceMetadata
 from nccl_prof.reader.shapes import bus_factor
 from nccl_prof.reader.tables import Timing
 
+# These are the quantiles of a duration that are reported: p50, p90, p99 and the maximum.
 SHARES = (0.5, 0.9, 0.99, 1.0)
 MEDIAN = (0.5,)
 _TIMINGS = ("none", "gpu", "host", "mixed")
@@ -30,12 +38,14 @@ _TIMINGS = ("none", "gpu", "host", "mixed")
 
 @dataclass(frozen=True)
 class Latency:
+    """Holds the fields that a report's rows for operations and for channels share."""
+
     comm: str
     func: str | None
     bytes: int | None  # The largest in the group, and `min_bytes` the smallest.
     min_bytes: int | None
-    calls: int
-    timed: int
+    calls: int  # The total over all the ranks that the row covers.
+    timed: int  # The calls that have a trusted duration.
     total_ns: int | None
     p50_ns: int | None
     p90_ns: int | None
@@ -46,7 +56,7 @@ class Latency:
     busbw_gb_per_s: float | None
     algo: str | None
     proto: str | None
-    timing: str
+    timing: str  # The clock that gave the times: gpu, host, mixed or none.
     step: int | None  # If rows are grouped by it.
     region: str | None
 
@@ -54,7 +64,7 @@ class Latency:
 @displayable
 @dataclass(frozen=True)
 class OperationLatency(Latency):
-    waiting_share: float | None  # Of its time, spent waiting for the last rank.
+    waiting_share: float | None  # The share of its time that was spent waiting for the last rank.
     waiting_p50_ns: int | None
     transfer_p50_ns: int | None
     transfer_busbw_gb_per_s: float | None
@@ -66,9 +76,10 @@ class OperationLatency(Latency):
 class ChannelLatency(Latency):
     rank: int | None  # The world rank, or None in a row for all ranks.
     channel: int
-    suspect: int
-    start_skew_p50_ns: int | None
-    finished_last: float | None
+    suspect: int  # The calls for which NCCL reported times that cannot be trusted.
+    start_skew_p50_ns: int | None  # How long after the operation's first channel it started.
+    finished_last: float | None  # How often it finished last, in operations with other channels.
+    # How far its p50 is above the median of the rows that carried the same operations: 0.1 is 10%.
     vs_median: float | None
 
 
@@ -77,7 +88,7 @@ class ChannelLatency(Latency):
 class Report:
     overview: Overview
     operations: list[OperationLatency]
-    diagnosis: Diagnosis  # Of the whole trace, whatever the filters but its labels.
+    diagnosis: Diagnosis  # Of the filters, only the step and the region apply to this.
     stalls: list[Stalls]  # Of the whole trace.
     shape: JobShape
     steps: Steps | None  # This is None if the job has no steps.
@@ -95,6 +106,8 @@ class ChannelReport:
 @displayable
 @dataclass(frozen=True)
 class Summary:
+    """Holds a report together with the channels of its costliest operation."""
+
     overview: Overview
     operations: list[OperationLatency]
     channels: list[ChannelLatency]  # Of the operation that took most time.
@@ -111,6 +124,7 @@ def or_none(values: Array) -> list[Any]:
 
 
 def rounded(values: Array) -> list[int | None]:
+    """Convert to a list of the nearest integers, with None in place of NaN."""
     return [None if value != value else round(value) for value in values.tolist()]
 
 
@@ -121,6 +135,7 @@ def ratio(above: Array, below: Array) -> Array:
 
 
 def _bandwidths(sizes: list[SizeGroup], group: Array, time_ns: Array) -> tuple[Array, Array]:
+    """Return each row's algorithm bandwidth and bus bandwidth, in GB/s."""
     algbw = ratio(np.array([size.mean_bytes for size in sizes], float)[group], time_ns)
     return algbw, algbw * np.array([bus_factor(size.func, size.n_ranks) for size in sizes])[group]
 
@@ -135,6 +150,7 @@ def latency_columns(
 ) -> list[list[Any]]:
     """Return a list of values for each field of `Latency`, in the order of the fields."""
     of_row = [sizes[number] for number in group.tolist()]
+    # This is an index into _TIMINGS: 2 for any time from the host, plus 1 for any from the GPU.
     timing = 2 * (n_on_host > 0) + (took.count > n_on_host)
     return [
         *([getattr(size, key) for size in of_row] for key in ("comm", "func", "most", "least")),

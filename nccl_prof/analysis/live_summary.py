@@ -1,4 +1,11 @@
-"""Summarises what a running job is doing now, for `top`."""
+"""Summarises what a running job is doing now, for `top`.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. Here a *family*
+is the communicators that share a name. An operation's *lateness* is how long after the first rank
+of its collective it started. An *accumulator* reads the trace in *windows*, which hold all ranks'
+operations for a stretch of the job: `summarise` reduces one window, and `add` takes in the result.
+`window_ns` is something else: the length of recent time that is summed up.
+"""
 
 from dataclasses import dataclass, field
 
@@ -17,6 +24,7 @@ from nccl_prof.reader.columns import UNKNOWN, Array, Columns, Table, rows_of
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import bus_factor
 
+# A snapshot lists at most this many late ranks.
 _MAX_RANKS = 5
 # With more operations than this, medians come from a histogram, so that a refresh stays cheap.
 _MAX_EXACT_OPS = 50_000
@@ -27,6 +35,8 @@ _FUNC_BITS = 24
 @displayable
 @dataclass(frozen=True)
 class Rate:
+    """Sums up the recent calls of one function on one family of communicators."""
+
     comm: str
     func: str | None
     calls_per_s: float  # Of one rank.
@@ -40,8 +50,8 @@ class Rate:
 @dataclass(frozen=True)
 class LateRank:
     rank: int
-    last_share: float  # Of the collectives that it took part in, those that it came to last.
-    lateness_p50_ns: int  # After the first to come, on those.
+    last_share: float  # The share of its collectives that it was the last to start.
+    lateness_p50_ns: int  # Its median lateness in those collectives.
 
 
 @displayable
@@ -51,11 +61,11 @@ class Snapshot:
     window_ns: int
     n_ranks: int
     has_ended: bool
-    idle_ns: int  # Since any operation last started or ended.
+    idle_ns: int  # The time since any operation was last called, started or ended.
     rates: list[Rate]
     latest_ranks: list[LateRank]
     stuck: list[Finding]
-    notes: list[str]  # What the source cannot tell.
+    notes: list[str]  # What an imported log cannot show.
     # These two cover all that has been seen since `top` began, and not only its window.
     slow: list[Finding] = field(default_factory=list)
     step_ns: int | None = None  # The median of the latest steps.
@@ -73,7 +83,7 @@ class _Ended(Table):
     duration_ns: Array
     waiting_ns: Array
     lateness_ns: Array  # This is known only in a collective.
-    is_last: Array
+    is_last: Array  # No rank started its collective later.
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,11 @@ def _ended(window: Window) -> _Ended:
 
 
 def _new_table() -> GroupTable:
+    """Make a table of sums by member and function.
+
+    `n_met` counts the collectives with a known lateness. `n_last` counts those that the member
+    started last, and `late_ns` sums its lateness in them.
+    """
     names = ["calls", "bytes", "waiting_ns", "transfer_ns", "bytes_transferred"]
     names += ["n_met", "n_last", "late_ns"]
     return GroupTable(["member", "func"], **dict.fromkeys(names, groups.group_sum))
@@ -212,6 +227,7 @@ class RecentRates:
         return rates
 
     def _latest_ranks(self, rows: Columns, lateness: Distribution) -> list[LateRank]:
+        """Return the ranks with the most lateness in the collectives that they started last."""
         workers, worker = np.arange(self.index.n_workers), self.index.worker[rows["member"]]
         n_met, n_last, late_ns = (
             groups.group_sum(rows[name], worker, len(workers))

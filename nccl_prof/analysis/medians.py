@@ -1,4 +1,8 @@
-"""Tells a change in a median from noise."""
+"""Tells a change in a median from noise.
+
+Each median gets a confidence interval from the order of its samples, which assumes nothing about
+their distribution. A change is real only if the two intervals do not overlap.
+"""
 
 from typing import NamedTuple
 
@@ -6,10 +10,11 @@ import numpy as np
 
 from nccl_prof.reader.columns import Array
 
+# With fewer samples than this on either side, no verdict is given.
 MIN_SAMPLES = 5
 # How many standard errors a median's interval reaches on each side: 99%.
 _Z = 2.576
-# Two runs of one job differ by this much for reasons that neither shows.
+# Two runs of one job can differ by 2% or 1 µs with no visible cause, so less is not a change.
 _MIN_CHANGE, _MIN_CHANGE_NS = 0.02, 1000
 
 
@@ -35,7 +40,7 @@ class Median(NamedTuple):
 
     @classmethod
     def mean_of(cls, values: Array) -> "Median":
-        """Put the mean in the median's place. Unlike a median, it feels rare long values."""
+        """Return the mean and its interval in place of the median's, so that outliers count."""
         mean, error = float(values.mean()), _Z * float(values.std()) / len(values) ** 0.5
         return cls(len(values), mean, mean - error, mean + error)
 

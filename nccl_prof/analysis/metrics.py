@@ -1,4 +1,8 @@
-"""Keeps a job's running totals, for a monitoring system."""
+"""Keeps a job's running totals, for a monitoring system.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 import re
 from collections import defaultdict
@@ -65,6 +69,8 @@ _Key = tuple[str, str]  # A family of communicators, and a function.
 
 
 class Metrics:
+    """Accumulates a `Series` for each family of communicators and each function."""
+
     def __init__(self, only: Condition) -> None:
         self.only = only
         self.series: dict[_Key, Series] = defaultdict(Series)
@@ -101,6 +107,7 @@ class Metrics:
             series.lateness.add(new.lateness)
 
     def to_json(self) -> list[Any]:
+        """Return the totals as plain lists, in the form that `add_json` takes."""
         return [
             [key, each.n_ops, each.n_bytes, each.waiting_ns, histograms]
             for key, each in self.series.items()

@@ -1,4 +1,8 @@
-"""Counts what a trace holds, and writes notes on what it lacks."""
+"""Counts what a trace holds, and writes notes on what it lacks.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A *run* is one
+execution of a job. A trace's folder may hold several.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +18,7 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.metadata import LossRow
 from nccl_prof.reader.tables import State, Suspicion
 
-# Of the reasons in `losses`, those that nobody asked for.
+# These reasons for a loss are faults, unlike sampling or a pause. Each comes with its explanation.
 LOSS_CAUSES = {
     "buffer_full": "the plugin's buffer was full. Raise NCCL_PROF_BUFFER, or record fewer events",
     "write_failed": "the disk refused them",
@@ -27,6 +31,7 @@ _GPU_LOSSES = {
     "pc_dropped": "The GPU of {} dropped PC samples (at least {}). Give NCCL_PROF_PC_SAMPLING a "
     "longer interval.",
 }
+# At most this many notes are written on unfinished operations, and on the plugin's warnings.
 _MAX_UNFINISHED = 4
 _MAX_WARNINGS = 5
 # This is enough to name the first few, however large a damaged communicator claims to be.
@@ -76,6 +81,7 @@ class Overview:
 
 
 def headline(overview: Overview) -> str:
+    """Return the line that opens a report: the trace's size, its losses and its origin."""
     kinds = {note.kind for note in overview.notes}
     lost = "" if "source" in kinds else ", none lost"  # Another tool does not say.
     if overview.n_lost or kinds & {"damaged", "truncated"}:
@@ -152,6 +158,7 @@ def _unread(facts: TraceFacts, reason: str) -> list[str]:
 
 
 def _coverage(facts: TraceFacts) -> Iterator[Note]:
+    """Yield notes on what was left out on purpose, as by sampling, a pause or the disk cap."""
     for reason, losses in _losses_by_reason(facts):
         processes = [facts.metadata.process_of(loss.worker) for loss in losses]
         ops = counted(sum(loss.count for loss in losses), "operation")
@@ -211,6 +218,7 @@ def _losses(facts: TraceFacts) -> Iterator[Note]:
 
 
 def _damage(facts: TraceFacts) -> Iterator[Note]:
+    """Yield notes on damaged or unreadable files, and pass on the plugin's own warnings."""
     processes = facts.metadata.processes
     damaged = {process.process for process in processes if process.damaged_bytes or process.gaps}
     if ranks := [each.world_rank for each in facts.metadata.workers if each.process in damaged]:
@@ -232,6 +240,7 @@ def _damage(facts: TraceFacts) -> Iterator[Note]:
 
 
 def _endings(facts: TraceFacts) -> Iterator[Note]:
+    """Yield notes on the ranks whose files are cut off, or end with no clean exit."""
     metadata = facts.metadata
     still_open = {member.worker for member in metadata.members if member.closed_ns is None}
     closed = {member.worker for member in metadata.members} - still_open
@@ -255,6 +264,7 @@ def _endings(facts: TraceFacts) -> Iterator[Note]:
 
 
 def _unfinished(facts: TraceFacts) -> Iterator[Note]:
+    """Yield notes on each member's oldest operation that was unfinished when the trace ended."""
     index, ops = facts.index, facts.activity.unfinished
     ops = ops.take(ops.state != State.ABORTED)
     oldest = ops.take(groups.run_starts(ops.member))
@@ -285,6 +295,7 @@ def _aborted(facts: TraceFacts) -> Iterator[Note]:
 
 
 def _hurried(facts: TraceFacts) -> Iterator[Note]:
+    """Yield a note if the reader had to pass operations on early, to bound its memory."""
     if count := facts.metadata.n_hurried:
         yield Note(
             "backlog_full",
@@ -294,6 +305,7 @@ def _hurried(facts: TraceFacts) -> Iterator[Note]:
 
 
 def _suspects(facts: TraceFacts) -> Iterator[Note]:
+    """Yield notes on the channel times that NCCL reported wrongly, and on those repaired."""
     totals = facts.totals
     for suspicion in (Suspicion.INVALID, Suspicion.OVERRUN, Suspicion.SHIFT):
         if count := totals.n_by_suspicion[suspicion]:

@@ -2,6 +2,8 @@
 
 A *part* is usually one operation. In an all-to-all, a Gather or a Scatter, it is all of the rank's
 sends and receives. Operations of the copy engine have no times, and so no part.
+
+A *window* holds all ranks' operations for a stretch of the job.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Keeps each rank's latest calls in their order, to show whether it has left its usual pattern."""
+"""Keeps each rank's latest calls in their order, to show whether it has left its usual pattern.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. An
+*accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 import numpy as np
 
@@ -7,7 +12,7 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Columns, joined, rows_of, sorted_by
 from nccl_prof.reader.member_index import MemberIndex
 
-# Each member keeps this many calls, or fewer if all together would be over the second number.
+# Each member keeps _MAX_PER_MEMBER calls, or fewer if the total would exceed _MAX_ROWS.
 _MAX_PER_MEMBER, _MAX_ROWS = 256, 100_000
 
 
@@ -36,7 +41,11 @@ class RecentCalls:
         self._rows = self._latest(sorted_by(joined([self._rows, summary]), "member"))
 
     def of_worker(self, worker: int, until_ns: int) -> list[list[int]]:
-        """Return what tells a worker's calls apart, for those up to a time with none missing."""
+        """Return the member, function and peer of a worker's calls up to a time, oldest first.
+
+        A busy member's older calls have been dropped. So the list begins only where the calls of
+        all the worker's members are still kept.
+        """
         rows = rows_of(self._rows, self._index.worker[self._rows["member"]] == worker)
         member = groups.factorize(rows["member"])
         is_full = groups.group_count(member) == self._per_member

@@ -2,6 +2,10 @@
 
 Whether sizes are too many to list shows only at the end. So each window's groups are kept under
 *keys*, and the keys are joined into rows last.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result. A *shape* holds what many
+operations have in common, such as their function and data type.
 """
 
 from collections import defaultdict
@@ -22,6 +26,8 @@ MAX_EXACT_SIZES = 48
 
 @dataclass(frozen=True)
 class SizeGroup:
+    """Describes the operations that make up one row of a report."""
+
     comm: str
     n_ranks: int
     func: str | None
@@ -49,6 +55,8 @@ class _Label(NamedTuple):
 
 @dataclass
 class SizeTally:
+    """Sums up the calls under one label, in one window or in all so far."""
+
     label: _Label
     n_calls: int
     least: int
@@ -63,10 +71,13 @@ def _power(size: Array) -> Array:
 
 
 def _names(names: set[str | None]) -> str | None:
+    """Join the known names with "+", as in "RING+TREE", or return None if there are none."""
     return "+".join(sorted(name for name in names if name is not None)) or None
 
 
 class SizeGroups:
+    """Groups operations by communicator, function and size, and by step or region if `by` says."""
+
     def __init__(self, by: tuple[str, ...], steps_of: Callable[[Window], Array]) -> None:
         self._by, self._steps_of = by, steps_of
         self._keys: dict[_Label, int] = {}

@@ -10,12 +10,16 @@ from nccl_prof.analysis.steps.accounting import Account
 from nccl_prof.analysis.steps.learning import Source
 from nccl_prof.reader.columns import Array
 
+# A rank's step is split into its own time, in which none of its NCCL kernels ran, the time that it
+# waited for other ranks, and the time of the transfers.
 _PARTS = ("own_ns", "waiting_ns", "transfer_ns")
 
 
 @displayable
 @dataclass(frozen=True)
 class StepChange:
+    """Compares one measure of the steps in two runs."""
+
     # One of step_ns, own_ns, waiting_ns, transfer_ns, calls and bytes, of which all but the first
     # are means over the ranks. For mean_step_ns, the two p50 fields hold the mean over the steps.
     measure: str
@@ -37,6 +41,7 @@ def step_medians(account: Account) -> dict[str, Median]:
     def of_mean_rank(values: Array) -> Median:
         return Median.of(values[rows].sum(axis=1) / cells.is_present[rows].sum(axis=1))
 
+    # The parts of a step are compared only if most calls have a time.
     is_timed = 2 * account.usage.n_untimed.sum() < account.usage.n_calls.sum()
     return {
         "step_ns": Median.of(times.duration_ns[times.step > 0]),

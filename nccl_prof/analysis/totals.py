@@ -1,4 +1,9 @@
-"""Counts what a trace's operations and channels add up to, for its overview."""
+"""Counts what a trace's operations and channels add up to, for its overview.
+
+A *worker* is one rank of the job. A channel is *suspect* if NCCL's report of its times cannot be
+trusted. An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a
+stretch of the job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
