@@ -1,4 +1,8 @@
-"""Turns the notes on missing or suspect data into findings, so that CI can gate on them."""
+"""Turns the notes on missing or suspect data into findings, so that CI can gate on them.
+
+A *note* is a remark in the trace's overview. A time is *suspect* if NCCL's report of it cannot be
+trusted.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +21,7 @@ def _ranks_with_losses(facts: TraceFacts) -> list[int]:
 
 
 def _missing_ranks(facts: TraceFacts) -> list[int]:
+    """Return the world ranks that the communicators imply, and of which nothing was recorded."""
     rosters = facts.metadata.rosters
     sizes = [comm.n_ranks for comm in facts.metadata.comms if comm.comm not in rosters]
     expected = set(range(min(max(sizes, default=0), _MAX_RANKS))).union(*rosters.values())
@@ -29,12 +34,14 @@ def _ranks_with_suspects(facts: TraceFacts) -> list[int]:
 
 @dataclass(frozen=True)
 class _Problem:
+    """Describes one way in which a trace's data can be incomplete or wrong."""
+
     cause: str
     note_kinds: tuple[str, ...]  # The notes that show this problem.
     affected_ranks: Callable[[TraceFacts], list[int]]
     advice: str
-    doubt: str
-    blames_ranks: bool = True
+    doubt: str  # This follows "the job cannot be cleared:".
+    blames_ranks: bool = True  # The finding names the affected ranks as its cause.
 
 
 _PROBLEMS = (

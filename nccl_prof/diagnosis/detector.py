@@ -1,4 +1,8 @@
-"""Defines what a detector must do."""
+"""Defines what a detector must do.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -28,15 +32,16 @@ class Record:
 
     facts: TraceFacts
     overview: Overview
-    account: Account
+    account: Account  # What is known about the job's steps.
 
 
 @dataclass(frozen=True)
 class DetectorResult:
     findings: list[Finding]  # The worst comes first.
-    coverage: list[Coverage]
+    coverage: list[Coverage]  # What was looked for, and what could not be.
     # Each says why a faulty job could look healthy. It follows "the job cannot be cleared:".
     doubts: list[str] = field(default_factory=list)
+    # `Diagnosis` describes these two.
     unexplained_share: float | None = None
     last_calls: list[RankGroup] = field(default_factory=list)
 
@@ -44,7 +49,7 @@ class DetectorResult:
 class Detector(ABC):
     """Looks for some kinds of finding. It is an accumulator, and so sees every window.
 
-    One that needs only the facts that every report has can leave `summarise` and `add` as they are.
+    A detector that needs only the `Record` need not override `summarise` and `add`.
     """
 
     kinds: ClassVar[tuple[str, ...]]

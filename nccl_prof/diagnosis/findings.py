@@ -1,4 +1,9 @@
-"""Defines the result of a diagnosis: its findings, and what was and was not checked."""
+"""Defines the result of a diagnosis: its findings, and what was and was not checked.
+
+A *finding* is one fault, with its cause. A *victim* is a rank that only waited because of it. A job
+gets the *all-clear* if its lost time was measured, nothing was found, and there is no reason to
+doubt that result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,7 +42,7 @@ class Finding:
     victims: list[int] = field(default_factory=list)
     cost_ns: int | None = None
     cost_share: float | None = None  # The cost as a share of the run's time.
-    hosts: list[str] = field(default_factory=list)  # These two are those of `ranks`.
+    hosts: list[str] = field(default_factory=list)  # This and `gpu_uuids` say where `ranks` ran.
     gpu_uuids: list[str] = field(default_factory=list)
     since_step: int | None = None
     since_unix_ns: int | None = None
@@ -137,6 +142,7 @@ def cost_of(finding: Finding) -> str:
     if finding.cost_ns is None or finding.cost_share is None or finding.kind == "hang":
         return ""
     bound = "up to " if finding.kind in ("slow_link", "slow_channel") else ""
+    # A share that rounds to less than 10% gets a decimal place.
     share = (
         f"{finding.cost_share:.0%}" if finding.cost_share >= 0.095 else f"{finding.cost_share:.1%}"
     )

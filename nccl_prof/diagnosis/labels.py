@@ -1,4 +1,9 @@
-"""Adds to a finding the steps and regions in which it was seen."""
+"""Adds to a finding the steps and regions in which it was seen.
+
+Steps and regions are the *labels* that a job sets with `nccl_prof.step` and `nccl_prof.region`. An
+*accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,7 +29,10 @@ class Labels:
 
 
 class LabelTable:
-    """Counts operations' labels by key, until it is known which keys are at fault."""
+    """Counts operations' labels by key, until it is known which keys are at fault.
+
+    A key is an integer that the detector chooses, for whatever it may later blame.
+    """
 
     def __init__(self) -> None:
         self._table = GroupTable(
@@ -32,6 +40,7 @@ class LabelTable:
         )
 
     def summarise(self, window: Window, rows: Array, keys: Array) -> Columns:
+        """Count the labels of some rows of a window. `keys` has a value for each of those rows."""
         step, region = window.ops.step[rows], window.shapes.region[window.ops.shape[rows]]
         columns = {
             "key": keys,
@@ -46,6 +55,7 @@ class LabelTable:
         self._table.add(summary)
 
     def labels(self, keys: Iterable[int], facts: TraceFacts) -> Labels:
+        """Return the labels that were seen under these keys."""
         rows = rows_of(self._table.rows(), np.isin(self._table.rows()["key"], list(keys)))
         counts = Counter[str | None]()
         for region, n in zip(rows["region"].tolist(), rows["n"].tolist(), strict=True):
@@ -55,6 +65,7 @@ class LabelTable:
 
 
 def with_labels(finding: Finding, labels: Labels, facts: TraceFacts) -> Finding:
+    """Add the steps and the commonest region to a finding's advice, and all to its evidence."""
     if not facts.has_labels:
         return finding
     counts = sorted((-n, region) for region, n in labels.n_by_region.items() if region is not None)

@@ -1,4 +1,9 @@
-"""Finds calls that disagreed between ranks and finished anyway, which silently gives wrong data."""
+"""Finds calls that disagreed between ranks and finished anyway, which silently gives wrong data.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result. A *member* is one rank of one
+communicator. `seq` is the sequence number by which the ranks' calls are matched.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -26,14 +31,14 @@ from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import REDUCTIONS, SAME_SIZE
 from nccl_prof.reader.tables import Ops, State
 
-# Past this many calls, further mismatches are only counted.
+# To bound memory, further mismatches are only counted once this many calls have been kept.
 _MAX_KEPT_ROWS = 200_000
 
 
 @dataclass(frozen=True)
 class _Summary:
     ops: Ops  # These are all the calls of each communicator's first mismatch.
-    comm: Array  # This has a value for each one that disagrees.
+    comm: Array  # The communicator of each collective or message whose calls disagree.
 
 
 def _differ(values: Array, group: Array) -> Array:
@@ -43,7 +48,10 @@ def _differ(values: Array, group: Array) -> Array:
 
 
 def _suspect_rows(window: Window) -> Array:
-    """Return the rows of whatever may disagree. This is cheap, and nearly always finds none."""
+    """Return the rows of the collectives and messages that differ in size, data type or root.
+
+    This is a cheap first test, which nearly always finds none.
+    """
     ops, shapes = window.ops, window.shapes
     is_p2p, group = shapes.flag("is_p2p"), window.collective
     if is_p2p.any() and len(rows := np.flatnonzero(is_p2p[window.shape])):
@@ -71,13 +79,13 @@ def _can_be_compared(window: Window, rows: Array, group: Array) -> Array:
     must_agree |= shapes.flag("is_p2p") & (not window.index.is_imported)
     is_unsure = ~must_agree[ops.shape] | (ops.state >= State.RUNNING) | (ops.seq == UNKNOWN)
     # If a `seq` repeats, or NCCL enqueued the call on only some ranks, the match is a guess.
-    everything = (
+    call_keys = (
         window.ops.member,
         shapes.func[window.shape],
         window.ops.peer * shapes.flag("is_p2p")[window.shape],
     )
-    own = groups.factorize(*everything, window.ops.seq, window.ops.enqueued)
-    is_unsure |= groups.group_count(own)[own[rows]] > 1
+    same_call = groups.factorize(*call_keys, window.ops.seq, window.ops.enqueued)
+    is_unsure |= groups.group_count(same_call)[same_call[rows]] > 1
     is_sure: Array = ~groups.group_any(is_unsure, group) & ~_differ(ops.enqueued, group)
     return is_sure
 

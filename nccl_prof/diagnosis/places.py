@@ -8,6 +8,10 @@ from nccl_prof.diagnosis.findings import Finding
 
 
 def with_places(finding: Finding, facts: TraceFacts, account: Account | None = None) -> Finding:
+    """Fill in a finding's hosts and GPUs from its ranks, and its start from its evidence.
+
+    `account` describes the job's steps. With it, the step at which the fault began is found too.
+    """
     index, ranks = facts.index, set(finding.ranks)
     workers = [worker for worker, rank in enumerate(index.world_rank) if rank in ranks]
     since_ns, step = finding.evidence.get("since_ns"), finding.since_step

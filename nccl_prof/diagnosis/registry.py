@@ -2,6 +2,9 @@
 
 To add a kind of finding, write a module with a `Detector`, and add that to `DETECTORS`.
 `--fail-on` and the exported metrics take the kinds from here.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result.
 """
 
 from typing import Any
@@ -30,7 +33,7 @@ KINDS = tuple(kind for detector in DETECTORS for kind in detector.kinds)
 
 
 class Diagnoser:
-    """Is the accumulator that accounts for the job's steps, and runs every detector."""
+    """Runs every detector, and works out where the time of the job's steps goes, in one pass."""
 
     def __init__(self, index: MemberIndex, question: Question) -> None:
         self._steps = StepAccounting(index, question.only, is_live=question.is_live)
@@ -41,6 +44,7 @@ class Diagnoser:
 
     @staticmethod
     def kernels_in(summary: list[Any]) -> KernelSummary | None:
+        """Return the steps' part of a result of `summarise`."""
         kernels: KernelSummary | None = summary[0]
         return kernels
 
@@ -50,6 +54,7 @@ class Diagnoser:
             detector.add(own)
 
     def account(self) -> Account:
+        """Return what is known so far about the job's steps."""
         return self._steps.result()
 
     def record(self, facts: TraceFacts, overview: Overview) -> Record:
