@@ -51,7 +51,8 @@ __all__ = [
     "top",
 ]
 
-# Imported on first use, since NumPy and DuckDB take longer to load than `--help` may.
+# This says where each public name is defined. A name is imported on first use, because loading
+# NumPy and DuckDB would make `--help` slow.
 _HOMES = {
     "Trace": "nccl_prof.trace.Trace",
     "open": "nccl_prof.trace.open_trace",
@@ -79,7 +80,7 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'nccl_prof' has no attribute {name!r}")
         module, _, attribute = _HOMES[name].rpartition(".")
-        # Kept, since labels are looked up in a training loop.
+        # Cache it, because a training loop looks up `step` and `region` again and again.
         globals()[name] = getattr(import_module(module), attribute)
         return globals()[name]
 

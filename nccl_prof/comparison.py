@@ -37,6 +37,7 @@ def _halves(split: str | float | None, split_step: int | None) -> tuple[Filters,
 
 
 def _side(trace: Trace, filters: Filters) -> Side:
+    """Read a trace, and return the medians of the operations and steps that the filters choose."""
     only = trace._filter(filters)
     medians, steps = Medians(only), StepAccounting(trace._reading.index, only)
     facts = trace._reading.read(medians, steps)
@@ -63,9 +64,10 @@ def diff(
     `names` renames communicators of `before`, to match those of `after`. `since`, `until` and
     `last` choose the same stretch of each run. Each trace may take `memory_limit`.
     Without `after`, this compares the periods of one trace before and from `split`, which is a
-    time, or `split_step`.
+    time, or `split_step`. With `fail_over`, such as "10%", the result's `passed` is false if
+    anything is slower by more than that. `cache` has no effect.
     """
-    limit = None if fail_over is None else _share(fail_over)
+    max_slowdown = None if fail_over is None else _share(fail_over)
     stretch: Filters = {"since": since, "until": until}
     opened = partial(open_stretch, last=last, memory_limit=memory_limit, on_progress=on_progress)
     if after is None:
@@ -87,4 +89,4 @@ def diff(
             old = _side(trace, stretch)
         with opened(after, since, until) as trace:
             new = _side(trace, stretch)
-    return compare(old, new, limit, ends_hung=bool(find_hangs(new.facts, None)))
+    return compare(old, new, max_slowdown, ends_hung=bool(find_hangs(new.facts, None)))

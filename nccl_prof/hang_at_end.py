@@ -19,6 +19,7 @@ from nccl_prof.reading import Reading
 MIN_TRACE_BYTES = 100 << 20
 # The end does not show how long the job's usual waits are, so a hang must have lasted this long.
 _MIN_WAIT_NS = 30 * 10**9
+# Only this many of the newest files are opened to see whether the job has stopped making calls.
 _N_PROBED = 8
 _NOT_READ = Coverage(
     [kind for kind in KINDS if kind != "hang"],
@@ -46,14 +47,15 @@ def _seems_stopped(path: Path, wait_ns: int) -> bool:
 def hang_at_end(
     path: Path, run: int | None, hang_timeout: str | None, names: Mapping[str, str]
 ) -> Diagnosis | None:
-    """Return the diagnosis if the trace is large and ends in a hang. Otherwise it must be read."""
+    """Diagnose a large trace that ends in a hang. Return None if the whole trace must be read."""
     wait_ns = _MIN_WAIT_NS if hang_timeout is None else parse_ns(hang_timeout)
     try:
         if not _seems_stopped(path, wait_ns):
             return None
     except OSError:
-        return None  # A file was just evicted, or reading the whole trace will say what is wrong.
-    # The very end shows most hangs. Before hardware is blamed, or nobody, more calls are compared.
+        return None  # The disk cap has just deleted a file, or a full read will report the error.
+    # The very end shows most hangs. If a finding names no rank, or says only that an operation has
+    # stalled, look again with the last few seconds of calls.
     for selection in (Selection(is_only_end=True), Selection(last_ns=HANG_HISTORY_NS)):
         facts = Reading(path, selection, run, names, Workspace()).facts
         if not (hung := examine(facts, wait_ns, is_final=False)).findings:

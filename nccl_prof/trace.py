@@ -1,4 +1,10 @@
-"""Opens a trace, and answers the questions that can be put to it."""
+"""Opens a trace, and answers the questions that can be put to it.
+
+An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
+job: `summarise` reduces one window, and `add` takes in the result. A `Reading` feeds the windows to
+the accumulators of each question. Under MPI, `_together` makes every rank raise an error if one of
+them does.
+"""
 
 from __future__ import annotations
 
@@ -59,9 +65,11 @@ _Result = TypeVar("_Result")
 
 
 class _Diagnosed(NamedTuple):
+    """Holds the latest diagnosis, so that the same question need not be answered twice."""
+
     question: Question
     diagnosis: Diagnosis
-    account: Account
+    account: Account  # What is known about the job's steps.
 
 
 class Trace:
@@ -103,7 +111,10 @@ class Trace:
         machine: _Path | None = None,
         **filters: Unpack[Filters],
     ) -> Report:
-        """Report where a step goes, and latency by family and by communicator, operation and size.
+        """Report where a step's time goes, and latency by communicator, operation and size.
+
+        Latency is also given by family, which is a set of communicators that do the same thing for
+        different ranks, such as all the tensor-parallel groups.
 
         `by` also splits the rows by step or region. `html` is a file to write the report to, as a
         page with charts. `machine` is a model to compare the bandwidths with, such as "h100".
@@ -117,7 +128,7 @@ class Trace:
             only, labels = grouping(self._contents, self._condition(filters), by)
             latencies, stalls = OperationLatencies(only, labels), StallCounts()
             families = FamilyLatencies(self._reading.index, only)
-            # The findings are those of the whole trace, whatever the filters but its labels.
+            # Of the filters, only the step and the region apply to the findings.
             question = Question(
                 Condition(steps=only.steps, regions=only.regions, inferred=only.inferred)
             )
@@ -241,7 +252,10 @@ class Trace:
         return self._latest
 
     def _with_evicted_past(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Add what the monitor's summaries say of the time whose files the disk cap has deleted."""
+        """Add what is known of the time whose files the disk cap has deleted.
+
+        It comes from the summary files that `nccl-prof monitor` wrote in the trace's folder.
+        """
         facts, streams = self._reading.facts, self._reading.survey.listing.streams
         lacks_files = any(loss.reason in ("evicted", "damaged") for loss in facts.metadata.losses)
         if not lacks_files or not has_summaries(self.path):
@@ -254,6 +268,7 @@ class Trace:
         return with_evicted_past(diagnosis, self.path, series, first_unix_ns)
 
     def _diagnose(self, *also: Accumulator[Any]) -> tuple[Diagnosis, Account]:
+        """Diagnose the whole trace, with no filter. The other accumulators are fed in that pass."""
         return self._diagnosed(Question(Condition()), *also)[1:]
 
     def _summary(self) -> Summary:
@@ -275,6 +290,11 @@ class Trace:
         )
 
     def _recording(self, with_stand_ins: bool = True) -> RecordingWithNotes:
+        """Return the operations in the form that the simulator needs to run them again.
+
+        With `with_stand_ins`, an all-to-all that a log gives without its sends becomes an
+        AllGather.
+        """
         from nccl_prof.whatif.recording import Recorder
 
         recorder = Recorder(with_stand_ins)
@@ -303,7 +323,7 @@ class Trace:
         return self._filter(filters)
 
     def _filter(self, filters: Filters) -> Condition:
-        """Check the filters. If only the trace's end was asked for, earlier calls are left out."""
+        """Turn filters into a condition. If the trace was opened with `last`, that applies too."""
         only, last_ns = to_condition(self._contents, filters), self._reading.selection.last_ns
         if last_ns is None:
             return only
