@@ -1,4 +1,8 @@
-// Segments and their checksummed blocks, both ways.
+// Writes and reads the segments of a trace file. See docs/internals/trace-format.md.
+//
+// A segment is a piece of a file that can be read alone. It is a marker followed by blocks. The marker is kMagic, the
+// format's version, and the version's complement. A block is its kind (1 byte), its payload's length (3), a CRC (4) and
+// the payload. Each CRC continues from the one before, so a missing block is noticed.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +35,7 @@ class BlockWriter {
     crc_ = crc32(0, std::string_view(out).substr(start));
   }
 
-  // The payload may not exceed kMaxPayloadBytes.
+  // Appends a block to `out`. The payload may not exceed kMaxPayloadBytes.
   void add(std::string& out, BlockKind kind, std::string_view payload) {
     const size_t start = out.size();
     put_byte(out, static_cast<unsigned>(kind));
@@ -47,7 +51,7 @@ class BlockWriter {
   uint32_t crc_ = 0;
 };
 
-// The format version, if `bytes` starts with a whole marker.
+// Returns the format's version, if `bytes` starts with a whole marker.
 inline std::optional<uint16_t> read_marker(std::string_view bytes) {
   if (bytes.size() < kMarkerBytes || bytes.substr(0, kMagic.size()) != kMagic) {
     return std::nullopt;
@@ -64,15 +68,15 @@ struct Block {
 
 class BlockReader {
  public:
-  // `bytes` starts with a whole marker.
+  // Begins a segment. `bytes` must start with a whole marker.
   explicit BlockReader(std::string_view bytes)
       : rest_(bytes.substr(kMarkerBytes)), crc_(crc32(0, bytes.substr(0, kMarkerBytes))) {}
 
   // Goes on with a segment. `bytes` starts with a block, and `crc` is that of the block before it.
   BlockReader(std::string_view bytes, uint32_t crc) : rest_(bytes), crc_(crc) {}
 
-  // Returns nothing at the segment's end, or where it stops being whole. `is_checked` says that this block has been
-  // read before, so its CRC need not be worked out again.
+  // Returns the next block, or nothing at the segment's end or at a block that is cut off or damaged. `is_checked`
+  // says that this block has been read before, so its CRC need not be worked out again.
   std::optional<Block> next(bool is_checked = false) {
     if (rest_.empty() || rest_[0] == kMagic[0]) {
       return std::nullopt;

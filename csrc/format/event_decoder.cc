@@ -11,6 +11,7 @@ namespace {
 // Starts whose ends were lost stay open for ever. An end looks among this many of the latest.
 constexpr size_t kMaxOpenPerChannel = 1024;
 
+// These only estimate how many records some bytes hold, so that memory can be reserved for them.
 constexpr size_t kUsualBytesPerChannel = 5;
 constexpr size_t kUsualBytesPerOp = 18;
 
@@ -22,6 +23,7 @@ void make_room(std::vector<Record>& records, size_t n_more) {
   }
 }
 
+// Reads a difference, adds it to `running`, and returns the new value.
 int64_t take_difference(Cursor& cursor, int64_t& running) { return running = plus(running, cursor.take_int()); }
 
 }  // namespace

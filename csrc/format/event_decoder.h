@@ -1,4 +1,5 @@
 // Decodes one context's records, and holds them until a reader releases them. EventEncoder writes them.
+// format/events.h defines contexts, shapes and segments.
 #pragma once
 
 #include <array>
@@ -80,7 +81,9 @@ struct Records {
 
 // What is known of all the records so far, whether or not they are still held.
 struct RecordTotals {
-  int64_t first_ops = 0;  // First records, as docs/internals/trace-format.md counts them.
+  // These two count operations and channels, each once, at the first record that was written for it. See
+  // "Counting" in docs/internals/trace-format.md.
+  int64_t first_ops = 0;
   int64_t first_channels = 0;
   int64_t stray_ends = 0;                // Ends of channels whose start is missing.
   int64_t orphan_channels = 0;           // Channels whose operation is missing.
@@ -95,6 +98,7 @@ struct RecordTotals {
   int32_t largest_peer = 0;
 };
 
+// Returns how many values a row of `Records::details` has: one for each column, and one for the text's index.
 constexpr size_t detail_width(size_t kind) {
   size_t width = 2;
   for (const char c : std::string_view(kDetailLayouts[kind].columns)) {
@@ -105,6 +109,7 @@ constexpr size_t detail_width(size_t kind) {
 
 class EventDecoder {
  public:
+  // Forgets the previous values and the shapes, which start again in each segment.
   void begin_segment();
   // Decodes records until it has used `enough` bytes, and returns how many it has used. Shapes are added to `shapes`.
   // Throws Malformed.

@@ -1,4 +1,4 @@
-// Writes one context's records. EventDecoder reads them.
+// Writes one context's records. EventDecoder reads them. format/events.h defines contexts and shapes.
 #pragma once
 
 #include <initializer_list>
@@ -14,7 +14,7 @@ namespace ncclprof::format {
 
 class EventEncoder {
  public:
-  // Returns the shape's index.
+  // Writes a shape, and returns the index by which operations refer to it.
   uint32_t shape(const Fields& fields) {
     put_byte(bytes_, static_cast<unsigned>(Detail::kShape));
     put_bytes(bytes_, fields.encoded());
@@ -55,6 +55,7 @@ class EventEncoder {
     put_difference(time, running_.channel_time);
   }
 
+  // Writes any other record. `values` are in the order of the kind's columns in kDetailLayouts.
   void detail(Detail kind, std::initializer_list<int64_t> values, std::string_view text = {}) {
     std::string body;
     put_varint(body, values.size());

@@ -1,4 +1,7 @@
-// The records of an `events` block: what the encoder and the decoder agree on.
+// Defines the records of an `events` block, for the encoder and the decoder. See docs/internals/trace-format.md.
+//
+// A context holds a process's records for one rank of one communicator. A shape holds what many operations have in
+// common, such as their function and data type. A segment is a piece of a file that can be read alone.
 #pragma once
 
 #include <array>
@@ -11,7 +14,8 @@ constexpr uint32_t kMaxContexts = 1U << 17U;
 
 enum ShapeFlag : uint8_t { kP2pFlag = 1, kReplayFlag = 2, kCopyEngineFlag = 4, kSymmetricFlag = 8 };
 
-// The first byte of an operation: 0100xtcc.
+// The first byte of an operation has the bits 0100xtcc: x says that an extension follows, t that there is a user tag,
+// and cc is a CallLink.
 namespace op_tag {
 constexpr unsigned kBase = 0x40;
 constexpr unsigned kKindMask = 0xF0;
@@ -20,9 +24,12 @@ constexpr unsigned kUserTag = 0x04;
 constexpr unsigned kCallMask = 0x03;
 }  // namespace op_tag
 
+// Says where the time of an operation's API call is: nowhere (kNone), in this record's `host_ns` (kInline), or in a
+// separate `call` record that `call_number` names (kNumber).
 enum class CallLink : uint8_t { kNone, kInline, kNumber };
 
-// The first byte of a channel's start or end: 1e0xccoo.
+// The first byte of a channel's start or end has the bits 1e0xccoo: e marks an end, and x says that an extension
+// follows. cc and oo give the channel and the operation, relative to those of the previous such record.
 namespace channel_tag {
 constexpr unsigned kBase = 0x80;
 constexpr unsigned kKindMask = 0xA0;
@@ -62,7 +69,7 @@ struct DetailLayout {
   const char* columns;  // Separated by spaces.
 };
 
-// By Detail, from kCall on. Columns may be added at the end.
+// Names the values of each kind of record, indexed by Detail. Columns may be added at the end.
 constexpr std::array<DetailLayout, static_cast<size_t>(Detail::kEnd)> kDetailLayouts = {{
     {"", ""},
     {"", ""},
@@ -84,9 +91,9 @@ constexpr std::array<DetailLayout, static_cast<size_t>(Detail::kEnd)> kDetailLay
 }};
 
 struct Op {
-  uint32_t shape;
-  uint32_t position;
-  int64_t number;
+  uint32_t shape;     // An index into the segment's shapes.
+  uint32_t position;  // How many operations come before it in its kernel.
+  int64_t number;     // A context's operations are numbered from 1, in the order of enqueueing.
   int64_t seq;
   int64_t count;
   int64_t peer;
@@ -96,7 +103,8 @@ struct Op {
   int64_t user_tag;
 };
 
-// The values that one context's records are coded against, within one segment.
+// Most values are written as the difference from the previous one. This holds the previous values of one context. They
+// start again in each segment.
 struct Running {
   struct PerShape {
     int64_t seq = 0;

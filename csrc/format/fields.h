@@ -1,4 +1,5 @@
-// Keyed values, for everything that is written rarely. See docs/internals/trace-format.md.
+// Writes and reads fields, which are the keyed values in which everything rare is stored. A field starts with a varint:
+// twice its key for a number, and one more than that for bytes. See docs/internals/trace-format.md.
 #pragma once
 
 #include <array>
@@ -180,6 +181,7 @@ constexpr std::array kKeyNames = {"",
                                   "region"};
 static_assert(kKeyNames.size() == static_cast<size_t>(Key::kEnd));
 
+// Encodes fields, one for each call.
 class Fields {
  public:
   Fields& number(Key key, int64_t value) {
@@ -187,6 +189,7 @@ class Fields {
     put_int(bytes_, value);
     return *this;
   }
+  // A negative value is unknown, and is left out.
   Fields& if_known(Key key, int64_t value) { return value < 0 ? *this : number(key, value); }
   Fields& unless_zero(Key key, int64_t value) { return value == 0 ? *this : number(key, value); }
 
@@ -225,11 +228,12 @@ void read_fields(std::string_view encoded, OnNumber on_number, OnBytes on_bytes)
   }
 }
 
-// Throws Malformed, or nothing.
+// Throws Malformed if the fields cannot be parsed.
 inline void check_fields(std::string_view encoded) {
   read_fields(encoded, [](Key, int64_t) {}, [](Key, std::string_view) {});
 }
 
+// Returns the last number with this key, or `otherwise` if there is none. Throws Malformed.
 inline int64_t find_number(std::string_view encoded, Key wanted, int64_t otherwise = kUnknown) {
   read_fields(
       encoded, [&](Key key, int64_t value) { otherwise = key == wanted ? value : otherwise; },

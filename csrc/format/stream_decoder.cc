@@ -7,7 +7,7 @@
 namespace ncclprof::format {
 namespace {
 
-// Bounds the work on bytes that are full of markers.
+// A segment's first block must fit in this many bytes. That bounds the work on damaged data that is full of markers.
 constexpr size_t kMaxProcessBytes = 64U << 10U;
 // The rest of a block is decoded too if it is shorter than this, or than a quarter of what was asked for.
 constexpr size_t kMinBytesLeftInBlock = 1024;
@@ -96,7 +96,7 @@ size_t StreamDecoder::read_blocks(std::string_view bytes, size_t from, size_t en
 void StreamDecoder::end_file(std::string_view rest) {
   // A file with no new segment was an earlier copy, and says nothing of how the stream ends.
   if (n_segments_ > n_segments_before_file_) {
-    // Zeros follow a reserve's segment, and a live file on NFS may show them for a while.
+    // Zeros are not damage. They pad the reserve file, and a live file on NFS may show them for a while.
     if (rest.find_first_not_of('\0') == std::string_view::npos) {
       stream_.cut_short = false;
     } else if (rest[0] == kMagic[0] ? rest.size() < kMaxProcessBytes : is_block_cut_) {
@@ -112,7 +112,8 @@ void StreamDecoder::end_file(std::string_view rest) {
   block_progress_ = 0;
 }
 
-// Copies of a segment are skipped, and so is a reserve that later appends have overtaken.
+// A segment is skipped if it belongs to another stream, or if its number has been reached already. That is so for a
+// copy of a file, and for a reserve (the file that is written while the disk is full) once appending has resumed.
 bool StreamDecoder::begin_segment(std::string_view process) {
   const int64_t number = find_number(process, Key::kSegment);
   const int64_t token = find_number(process, Key::kStream);

@@ -1,4 +1,7 @@
 // Decodes one process's files, as far as they are whole. It can stop after any record, and resume later.
+//
+// Those files are the process's stream. format/blocks.h defines segments and blocks, and format/events.h contexts and
+// shapes. A block of events has a section for each context that has records in it.
 #pragma once
 
 #include <cstdint>
@@ -22,27 +25,27 @@ struct NewerFormat : std::runtime_error {
 
 struct SegmentStart {
   size_t offset;
-  std::string_view process;  // Its fields.
+  std::string_view process;  // The fields of its first block, which describes the process.
 };
 
-// The first segment at or after `from` whose first block is whole. Throws NewerFormat.
+// Returns the first segment at or after `from` whose first block is whole. Throws NewerFormat.
 std::optional<SegmentStart> find_segment(std::string_view bytes, size_t from);
 
-// First records that a `counters` block says were written, and that were not read.
+// Counts the operations and channels that a `counters` block says were written, and that were not read.
 struct Missing {
   int64_t ops = 0;
   int64_t channels = 0;
 };
 
 struct DecodedContext {
-  std::string identity;  // The latest fields of each kind.
-  std::string counters;
+  std::string identity;  // The fields of its latest `comm` block.
+  std::string counters;  // The fields of its latest `counters` block.
   int64_t counters_segment = -1;
   Missing missing;
   Missing missing_before;  // Of those, the ones before the first segment that was read.
   EventDecoder decoder;
   bool is_partly_read = false;   // The block that the decoder stopped in has more of its records.
-  uint64_t decoder_segment = 0;  // Counted from 1, so 0 is a context with no events.
+  uint64_t decoder_segment = 0;  // The segment of its latest events, counted from 1, or 0 if it has none.
 };
 
 struct DecodedStream {
@@ -81,7 +84,9 @@ class StreamDecoder {
  private:
   // Returns the offset at which it stopped.
   size_t read_blocks(std::string_view bytes, size_t from, size_t enough, size_t slack);
+  // Returns false if the segment is to be skipped.
   bool begin_segment(std::string_view process);
+  // Decides whether the bytes that are left at a file's end are padding, a block that is cut off, or damage.
   void end_file(std::string_view rest);
   void read_block(const Block& block);
   void read_identity(std::string_view fields);
@@ -90,7 +95,7 @@ class StreamDecoder {
 
   std::shared_ptr<Interner> shapes_;
   DecodedStream stream_;
-  int64_t token_ = kUnknown;
+  int64_t token_ = kUnknown;  // The stream's random id.
   int64_t segment_ = -1;
   int64_t begin_ns_ = 0;
   int64_t last_crc_ = kUnknown;  // Of the last block that was not in a copy.
@@ -99,7 +104,7 @@ class StreamDecoder {
   std::optional<uint32_t> open_crc_;  // Set while more blocks of a segment may follow.
   bool is_in_copy_ = false;           // The open segment has been read before, so it is only checked.
   bool is_block_cut_ = false;         // The bytes ran out in the middle of a block.
-  bool has_late_details_ = false;
+  bool has_late_details_ = false;     // The process records transfers or phases.
   size_t block_progress_ = 0;
   std::vector<size_t> section_progress_;  // How much of each section of that block is decoded.
 };

@@ -1,4 +1,4 @@
-// Varints, and the two ends that put and take them.
+// Writes and reads the integers and byte strings of a trace. A varint is an unsigned LEB128.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +32,7 @@ inline void put_varint(std::string& out, uint64_t value) {
   put_byte(out, static_cast<unsigned>(value));
 }
 
+// Writes a signed value in zigzag coding, so that small negative numbers are short too.
 inline void put_int(std::string& out, int64_t value) {
   put_varint(out, (static_cast<uint64_t>(value) << 1U) ^ (value < 0 ? UINT64_MAX : 0));
 }
@@ -41,6 +42,7 @@ inline void put_bytes(std::string& out, std::string_view bytes) {
   out.append(bytes);
 }
 
+// Writes the lowest `width` bytes of a value, in little-endian order.
 inline void put_fixed(std::string& out, uint32_t value, size_t width) {
   for (size_t i = 0; i < width; ++i, value >>= 8U) {
     put_byte(out, value);
@@ -51,7 +53,7 @@ struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Throws Malformed rather than read past its end.
+// Reads what the `put_` functions write. It throws Malformed rather than read past its end.
 class Cursor {
  public:
   explicit Cursor(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()) {}
