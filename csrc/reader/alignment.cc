@@ -9,7 +9,7 @@
 namespace ncclprof::reader {
 namespace {
 
-// A line goes on beyond the collectives that it was fitted to, for as long as any job could.
+// The line is extrapolated for up to this long (about 115 days) from its zero, and is level beyond that.
 constexpr double kFarthestNs = 1e16;
 
 // Interpolates between two or more values, which stand at 0, 1, 2 and so on. Beyond them it is level.

@@ -9,7 +9,7 @@
 namespace ncclprof::reader {
 
 // Says what to add to each worker's times: a straight line, and a slow wander around it. A worker is one rank of the
-// job, and each array has a value or a row for each.
+// job, and each array has a value or a row for each. For the wander, time is cut into stretches of `stretch_ns`.
 struct Alignment {
   size_t n_workers;
   const int64_t* zero_ns;  // The line has the value `offset_ns` at this time, and the first stretch begins here.

@@ -14,7 +14,7 @@ using Points = std::vector<Point>;  // In all of these, x rises strictly.
 constexpr int64_t kUnixLikeTicks = 100'000'000'000'000'000;
 // Two crystals differ by less than this, beyond what the fit has found.
 constexpr double kDriftSlack = 100e-6;
-// Drift wanders with temperature, so the hull is tied down at least this often.
+// Drift wanders with temperature, so the hull is pinned to the best anchor in each period of this length.
 constexpr double kPinPeriodNs = 10e9;
 // Over a shorter span, polling lag hides any drift.
 constexpr double kMinDriftSpanNs = 1e9;
@@ -158,6 +158,7 @@ std::optional<ClockFit> fit_clock(std::vector<Anchor> anchors) {
     }
   }
   fit.tick_ns = measure_tick_ns(points, fit.gpu_zero);
+  // From here on, x is GPU time in nanoseconds, and y is the offset from it to host time.
   for (Point& point : points) {
     point.x *= fit.tick_ns;
     point.y -= point.x;

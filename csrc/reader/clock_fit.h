@@ -3,7 +3,7 @@
 // An anchor is a record which says that the timer had reached some value by some host time. The thread that polls
 // the GPU is always a little late, so the true offset between the two clocks lies just under the lowest anchors.
 // The fit follows their lower convex hull. That makes it an upper bound: work that it places before a call really
-// did precede that call.
+// did precede that call. The corners of the hull are called knots, and the fit is a straight line between them.
 #pragma once
 
 #include <cmath>
@@ -29,7 +29,7 @@ struct ClockPiece {
   double until_ns;
   Point knot;  // The piece passes through this point.
   double slope;
-  double slope_error;
+  double slope_error;  // How wrong the slope may be. It is 0 between two knots.
   int64_t host_zero;
 
   [[nodiscard]] bool covers(int64_t gpu_ns) const {
@@ -48,7 +48,7 @@ struct ClockPiece {
 // Converts a GPU's timer to host time, with an offset that is interpolated between knots.
 // The default one changes nothing, which suits times that are on the host's clock already.
 struct ClockFit {
-  int64_t gpu_zero = 0;
+  int64_t gpu_zero = 0;  // This and `host_zero` are the times of one anchor, from which the others are counted.
   int64_t host_zero = 0;
   double tick_ns = 1;
   std::optional<double> drift;       // The host's gain on the GPU, as a fraction.

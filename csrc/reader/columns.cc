@@ -24,7 +24,7 @@ using format::Records;
 constexpr int64_t kFirstAbiWithGpuTimer = 4;
 constexpr uint64_t kKernelChannelEvents = 1U << 6U;  // A bit of the mask of events that the plugin asked for.
 
-// Appends the member's rows but for their channels, and returns the row of each operation record.
+// Appends the member's operations, without their channels. Returns the row of each operation record.
 Buffer<size_t> append_ops(const format::EventDecoder& decoder, OpColumns& out) {
   Buffer<size_t> row_of_op(decoder.records.ops.size());
   size_t row = out.number.size();
@@ -100,6 +100,7 @@ void append_channels(const Records& records, const ChannelRuns& runs, const Buff
   }
 }
 
+// Tells whether a channel ends before it starts, or has a time beyond `limit`.
 // NOLINTNEXTLINE(readability-implicit-bool-conversion): with no branch, a loop over this can be vectorized.
 bool is_impossible(int64_t start, int64_t end, int64_t limit) {
   return (start <= -limit) | (end < start) | (end >= limit);
@@ -149,7 +150,8 @@ void convert_ticks(const ClockFit& clock, int64_t limit, size_t first, ChannelCo
   }
 }
 
-// One offset for all of an operation's channels keeps its durations the GPU's own.
+// Sets each operation's offset from GPU time to host time. All its channels share one offset, so that durations stay
+// exactly as the GPU measured them.
 void set_offsets(const ClockFit& clock, size_t first_op, Columns& out) {
   ClockPiece piece = clock.piece_at(0);
   for (size_t row = first_op, n_rows = out.ops.number.size(); row < n_rows; ++row) {
@@ -176,7 +178,7 @@ void append_member(const DecodedContext& context, const ChannelRuns& runs, const
   const bool reports_channels = decoder.totals.first_channels > 0;
   const bool uses_gpu_clock =
       (has_kernel_channels || reports_channels) && find_number(context.identity, Key::kAbi, 0) >= kFirstAbiWithGpuTimer;
-  // With no anchor the durations still hold, but there is no telling when they were.
+  // With no fit of the GPU's clock, the durations are still right, but the starts cannot be put in host time.
   ClockFit clock = uses_gpu_clock ? fit.value_or(ClockFit()) : ClockFit();
   if (uses_gpu_clock && !fit && first_channel < out.channels.start.size()) {
     clock.gpu_zero = out.channels.start[first_channel];

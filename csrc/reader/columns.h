@@ -51,6 +51,7 @@ struct ChannelColumns {
   Buffer<uint8_t> is_invalid;  // No clock could have given its times.
 };
 
+// Has a row for each member. format::RecordTotals describes `doubtful_op` and `skipped_op`.
 struct MemberColumns {
   std::vector<int64_t> n_ops;
   std::vector<int64_t> last_write_ns;

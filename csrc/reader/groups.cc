@@ -13,7 +13,8 @@
 namespace ncclprof::reader {
 namespace {
 
-// Codes that are at most this many times the number of rows are looked up in a plain table, and others are hashed.
+// `factorize` packs each row's keys into one integer, its code, with a digit for each key. If the range of the codes is
+// at most this many times the number of rows, they are looked up in a plain table. Otherwise they are hashed.
 constexpr uint64_t kTableEntriesPerRow = 8;
 constexpr uint64_t kMaxCode = uint64_t{1} << 62U;
 

@@ -29,6 +29,7 @@ class HashTable {
  private:
   static constexpr uint32_t kFree = UINT32_MAX;
 
+  // Returns the value's slot, or the free one where it belongs. This is Fibonacci hashing with linear probing.
   [[nodiscard]] size_t find(int64_t value) const {
     size_t slot = (static_cast<uint64_t>(value) * 0x9E3779B97F4A7C15U) >> (64U - n_bits_);
     while (slots_[slot] != kFree && values_[slots_[slot]] != value) {

@@ -39,7 +39,8 @@ void release_channels(format::EventDecoder& decoder, const ChannelRuns& runs, si
   decoder.index_open_channels();
 }
 
-// `needed_ns` is the host time of the earliest operation that is still held.
+// Forgets the anchors (see reader/clock_fit.h) that the clock's fit no longer needs. `needed_ns` is the host time of
+// the earliest operation that is still held.
 void release_anchors(std::vector<format::Anchor>& anchors, int64_t needed_ns) {
   if (anchors.size() > kMinAnchorsKept) {
     const int64_t oldest_ns = std::min(sane(anchors.back().host_ns), needed_ns) - kAnchorHistoryNs;

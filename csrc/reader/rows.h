@@ -11,6 +11,7 @@
 
 namespace ncclprof::reader {
 
+// Clamps a value from a file to the range in which sums cannot overflow.
 inline int64_t sane(int64_t value) { return std::clamp(value, -format::kMaxSaneValue, format::kMaxSaneValue); }
 
 // Returns the index of the record with this number, or the vector's size.
@@ -44,6 +45,7 @@ struct ChannelRun {
 };
 using ChannelRuns = std::vector<ChannelRun>;
 
+// Splits the channel records into runs, in their order, and finds each run's operation.
 ChannelRuns channel_runs(const format::Records& records);
 
 // Calls `visit(op, call)` for each row. Either may be null.

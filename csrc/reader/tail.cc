@@ -10,7 +10,8 @@ namespace {
 
 using format::Key;
 
-// Returns when the call of a mark of progress was made, or `otherwise` if there is no such mark.
+// A mark is an operation that a `counters` block names, such as the last one issued. This returns the time of its call,
+// or `otherwise` if there is no such mark.
 int64_t time_of_mark(std::string_view counters, Key mark, int64_t otherwise) {
   int64_t time_ns = otherwise;
   try {

@@ -1,4 +1,4 @@
-// Tells whether the end of a stream is enough to show where its ranks stand.
+// Tells whether the end of a stream (one process's files) is enough to show what its ranks were last doing.
 
 #pragma once
 

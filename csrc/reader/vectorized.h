@@ -2,7 +2,7 @@
 #pragma once
 
 // x86-64 can compare and multiply 64-bit integers in vectors only with these extensions, so such loops are built
-// twice. The loader picks one.
+// for AVX-512, for AVX2 and for neither. The loader picks one.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define NCCL_PROF_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
