@@ -1,4 +1,5 @@
-// nccl_prof._format: the decoder, for Python. fields.cc adds a block's values, and reader.cc the inner loops.
+// The Python module nccl_prof._format. This file binds the decoder of format/stream_decoder.h. fields.cc binds a
+// block's values, and reader.cc the reader's inner loops.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -54,6 +55,7 @@ nb::list describe_contexts(StreamDecoder& decoder) {
   return contexts;
 }
 
+// Removes the rarer records, such as transfers. Returns (context, arrays by kind, texts) for each context with some.
 nb::list take_details(StreamDecoder& decoder) {
   nb::list taken;
   for (auto& [number, context] : decoder.stream().contexts) {
@@ -80,7 +82,8 @@ void discard_records(StreamDecoder& decoder) {
   }
 }
 
-// Gives stand-in channels to a context, unless NCCL has reported real ones.
+// Replaces a context's channels with ones that were made from its network transfers, unless NCCL has reported real
+// ones.
 void set_channels(StreamDecoder& decoder, uint32_t number, const InputArray<int64_t>& op,
                   const InputArray<int64_t>& start, const InputArray<int64_t>& end,
                   const InputArray<uint8_t>& channel) {

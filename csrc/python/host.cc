@@ -27,6 +27,7 @@ using host::Plugin;
 using host::supplied_ns;
 using host::Traffic;
 
+// This is set once the plugin reads the clock that Python sets with `set_clock`, and not the real one.
 bool clock_in_use = false;
 
 const abi::StandIn& stand_in_of(const Plugin& plugin) {
@@ -72,6 +73,7 @@ void define_event(nb::module_& module) {
       pair{"net_data", &Event::net_data});
 }
 
+// Binds the calls of NCCL's profiler interface, and `drive`, which makes many operations' calls from C++.
 void define_calls(nb::class_<Plugin>& plugin) {
   plugin.def(nb::init<const std::string&, int>(), "path"_a, "version"_a = 0);
   plugin.def_prop_ro("version", &Plugin::version).def_prop_ro("mask", &Plugin::mask).def("close", &Plugin::close);
@@ -114,6 +116,7 @@ void define_calls(nb::class_<Plugin>& plugin) {
       "count"_a = Traffic{}.count, "period_ns"_a = Traffic{}.period_ns, "duration_ns"_a = Traffic{}.duration_ns);
 }
 
+// Binds the extra calls that our own plugin offers to a program that stands in for NCCL. See abi/stand_in.h.
 void define_stand_in(nb::class_<Plugin>& plugin) {
   plugin.def_prop_ro("takes_clock", [](const Plugin& self) { return self.stand_in() != nullptr; });
   plugin.def(

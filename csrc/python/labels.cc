@@ -1,5 +1,5 @@
-// The Python module nccl_prof._labels, which wraps nccl_prof.h. It is in C++ because a label may cost at most a
-// microsecond.
+// The Python module nccl_prof._labels, with which a job labels its steps and regions. It wraps nccl_prof.h.
+// It is in C++ because a label may cost at most a microsecond.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>

@@ -1,4 +1,5 @@
 // Binds `listen`, which makes a plugin that passes each call to a Python function, as a line of a tape.
+// A tape is a log with one line of JSON for each call to a profiler plugin.
 
 #include "abi/listener.h"
 
@@ -32,6 +33,7 @@ struct Listener {
     receive(line(version).init(context, comm, getpid(), static_cast<uint32_t>(*mask)));
     return context;
   }
+  // If the Python function returns False, the event gets no handle.
   static void* start(int version, void* context, const abi::Event& event) {
     void* handle = pointer(++n_handles);
     return receive(line(version).start(context, handle, event)).is(nb::bool_(false)) ? nullptr : handle;
@@ -43,6 +45,7 @@ struct Listener {
   static void finalize(int version, void* context) { receive(line(version).finalize(context)); }
 };
 
+// Returns a caller of the listener for an ABI version that is known only at run time.
 template <int V = abi::kNewest>
 abi::AnyCaller caller_at(int version) {
   if constexpr (V > 1) {

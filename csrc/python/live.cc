@@ -1,4 +1,7 @@
 // Binds the parts of a live run for Python: its rings, its members and its polling thread.
+//
+// In a live run, this code takes NCCL's place but uses a real device and the real clock. A member is one rank of one
+// communicator. host/rings.h explains the rings, to which the device writes the times of its work.
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>

@@ -1,4 +1,6 @@
-// The part of nccl_prof._format that gives Python the loops in csrc/reader/.
+// The part of nccl_prof._format that gives Python the loops in csrc/reader/. The headers there describe each.
+//
+// A worker is one rank of the job, and a member is one worker in one communicator.
 
 #include <malloc.h>
 #include <nanobind/nanobind.h>
@@ -94,6 +96,7 @@ nb::dict to_dict(reader::MemberColumns& members) {
   return result;
 }
 
+// Returns all that these workers' decoders hold, as the four tables of reader::Columns. Each is a dict of arrays.
 nb::tuple collect(const std::vector<WorkerRecords*>& workers) {
   size_t n_ops = 0;
   size_t n_channels = 0;
@@ -112,6 +115,7 @@ nb::tuple collect(const std::vector<WorkerRecords*>& workers) {
   return nb::make_tuple(to_dict(ops), to_dict(channels), to_dict(summary), to_dict(members));
 }
 
+// Forgets the first `n_rows` rows of each member. Both arrays have the members in the order that `collect` gave.
 void release(const std::vector<WorkerRecords*>& workers, const InputArray<int64_t>& n_rows,
              const InputArray<bool>& is_final) {
   size_t next = 0;
@@ -365,7 +369,8 @@ void copy_runs(const std::vector<AnyArray>& columns, const InputArray<int64_t>& 
   }
 }
 
-// By default malloc gives each large array back to the system, and the next window then faults its pages in again.
+// Makes malloc keep freed memory. By default it gives each large array back to the system, and the next batch of
+// operations then faults the pages in again.
 void keep_freed_memory() {
 #ifdef __GLIBC__
   constexpr int kLargestReusedBytes = 32U << 20U;

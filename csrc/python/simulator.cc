@@ -1,5 +1,5 @@
 // Binds the simulator for Python. Python passes each table as a dict of int64 columns, named after the struct's
-// fields.
+// fields. sim/simulator.h and the headers that it includes describe those structs.
 
 #include "sim/simulator.h"
 
@@ -53,6 +53,7 @@ class Rows {
     return *this;
   }
 
+  // Returns the rows. Throws if the dict has a column that was never read.
   std::vector<Row> finish() {
     if (n_columns_read_ != columns_.size()) {
       throw std::invalid_argument("a column has no field");
