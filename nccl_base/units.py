@@ -32,7 +32,8 @@ _NS_PER_UNIT = {
 
 
 def _parse_quantity(value: str | float, units: dict[str, int], what: str, examples: str) -> int:
-    match = _QUANTITY.fullmatch(str(value).replace("_", "")[:_MAX_QUANTITY_CHARS])
+    text = str(value).replace("_", "")
+    match = _QUANTITY.fullmatch(text) if len(text) <= _MAX_QUANTITY_CHARS else None
     if match and (scale := units.get(match["unit"].lower())):
         amount = float(match["number"]) * scale
         if amount < _MAX_QUANTITY:
@@ -72,9 +73,9 @@ def parse_ranges(text: str, what: str, largest: int) -> list[tuple[int, int]]:
 
 def _three_digits(value: float) -> str:
     """Format a number with three digits, also where rounding carries it up to 10 or 100."""
-    if value >= 99.95:
+    if abs(value) >= 99.95:
         return f"{value:.0f}"
-    return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+    return f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
 
 
 def format_bytes(size: float) -> str:

@@ -19,7 +19,8 @@ from nccl_prof.trace import Trace, open_stretch
 
 def _share(value: str | float) -> float:
     """Parse a share. Text is in percent, with or without the sign. A number is a fraction."""
-    match = re.fullmatch(r"\s*\+?(\d{1,6}\.?\d*|\.\d+)\s*%?\s*", str(value))
+    text = f"{value:.15f}" if isinstance(value, float) else str(value)
+    match = re.fullmatch(r"\s*\+?(\d{1,6}\.?\d*|\.\d+)\s*%?\s*", text)
     if match is None:
         raise Error(f"{value!r} is not a share. Write it as 10%.")
     return float(match[1]) / (100 if isinstance(value, str) else 1)

@@ -59,7 +59,8 @@ void Sampler::begin(Device& device) {
   // A device with several groups gets its own thread. A switch takes so long that other devices would lose samples.
   if (workers_.empty() || workers_.back()->devices.size() == settings_.devices_per_thread || device.groups.size() > 1 ||
       workers_.back()->devices.front()->groups.size() > 1) {
-    Worker* worker = workers_.emplace_back(std::make_unique<Worker>()).get();
+    auto added = std::make_unique<Worker>();
+    Worker* worker = added.get();
     // Decode more often than was asked if necessary. One period may produce only 2/5 of the samples that a decode can
     // take, so that a late decode still has room for its samples.
     const Ticker::Pause period(
@@ -71,6 +72,7 @@ void Sampler::begin(Device& device) {
       }
       return period;
     });
+    workers_.push_back(std::move(added));  // Only now, since starting the thread may throw.
   }
   const std::scoped_lock hold(workers_.back()->lock);
   workers_.back()->devices.push_back(&device);

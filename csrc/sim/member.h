@@ -19,8 +19,8 @@
 #include "host/progress.h"
 #include "host/proxy_events.h"
 #include "sim/release_proxy.h"
-#include "sim/schedule.h"
 #include "sim/script.h"
+#include "sim/timeline.h"
 
 namespace ncclprof::sim {
 

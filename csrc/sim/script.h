@@ -12,7 +12,7 @@
 
 #include "host/proxy_events.h"
 #include "host/rings.h"
-#include "sim/schedule.h"
+#include "sim/timeline.h"
 
 namespace ncclprof::sim {
 

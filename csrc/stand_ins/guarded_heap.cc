@@ -115,6 +115,9 @@ void free(void* block) noexcept {
 }
 
 void* realloc(void* block, size_t bytes) noexcept {
+  if (block == nullptr) {
+    return allocate(bytes, __builtin_return_address(0));
+  }
   if (!is_guarded(block)) {
     return __libc_realloc(block, bytes);
   }

@@ -37,6 +37,13 @@ _MIN_FSDP_GATHERS = 1.7
 _MIN_ROLE_SHARE = 0.5
 _GRID_ORDER = ("tp", "pp", "fsdp", "dp")
 
+# Beside FSDP, replicas reduce once for each layer, and tensor parallelism does so at least twice.
+_MIN_TP_CALLS_PER_LAYER = 1.5
+# Of two families that reduce, one must do so this many times as often, or both stay unnamed.
+_MIN_TP_TO_DP_CALLS = 2
+# A family is a dimension of the job's grid only if it covers more than this share of the workers.
+_MIN_DIMENSION_SHARE = 0.75
+
 
 class Use(IntEnum):
     """Says what a kernel does, as far as that tells its communicator's role."""
@@ -207,13 +214,14 @@ def _roles(
     # Gradients are reduced less often than the activations of tensor parallelism.
     reducing.sort()
     if reducing and "fsdp" in roles:
-        # FSDP's ReduceScatters stand for the layers. The family that reduces most often is taken
-        # for tensor parallelism if it does so at least 1.5 times for each layer.
+        # FSDP's ReduceScatters stand for the layers.
         n_layers = n_calls[roles.index("fsdp"), Use.REDUCE_SCATTER]
-        roles[reducing[-1][1]] = "tp" if reducing[-1][0] >= 1.5 * n_layers else "dp"
+        roles[reducing[-1][1]] = (
+            "tp" if reducing[-1][0] >= _MIN_TP_CALLS_PER_LAYER * n_layers else "dp"
+        )
     elif len(reducing) == 1:
         roles[reducing[0][1]] = "dp"
-    elif reducing and reducing[-1][0] >= 2 * reducing[-2][0]:
+    elif reducing and reducing[-1][0] >= _MIN_TP_TO_DP_CALLS * reducing[-2][0]:
         roles[reducing[-1][1]], roles[reducing[-2][1]] = "tp", "dp"
     return roles
 
@@ -230,9 +238,7 @@ def describe_job(
         for table in (n_calls, n_bytes)
     )
     n_stages = groups.n_groups(stage)
-    # A family is a dimension of the job's grid only if it covers over three quarters of the
-    # workers.
-    is_dimension = 4 * n_members > 3 * index.n_workers
+    is_dimension = n_members > _MIN_DIMENSION_SHARE * index.n_workers
     # In a pipeline, a family that spans the whole job reduces only statistics, such as a norm.
     size = groups.group_max(np.array(index.comm_size), family)
     reduces = calls[:, Use.ALL_REDUCE] + calls[:, Use.REDUCE_SCATTER] > 0

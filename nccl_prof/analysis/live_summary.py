@@ -122,7 +122,7 @@ class RecentRates:
         self.index, self._window_ns = index, window_ns
         self._recent: list[tuple[_Ended, _Sums]] = []
         # Communicators that share a name are shown as one.
-        names = [name.partition(":")[0] for name in index.comm_name]
+        names = [name.rpartition(":")[0] or name for name in index.comm_name]
         self._families = sorted(set(names))
         self._family = np.searchsorted(self._families, names)[index.comm]  # By member.
 

@@ -234,9 +234,10 @@ def _damage(facts: TraceFacts) -> Iterator[Note]:
         yield Note("damaged", f"Nothing could be read in {min(paths)}{more}.")
     texts = {process.warnings for process in processes if process.warnings}
     warnings = sorted({line for text in texts for line in text.strip("\n").split("\n")})
+    # Eviction has a note of its own. The trace stores the plugin's warnings only as text.
+    warnings = [warning for warning in warnings if "NCCL_PROF_MAX_DISK (" not in warning]
     for warning in warnings[:_MAX_WARNINGS]:
-        if "NCCL_PROF_MAX_DISK (" not in warning:  # Eviction has a note of its own.
-            yield Note("plugin_warning", warning if facts.log else f"The plugin warned: {warning}")
+        yield Note("plugin_warning", warning if facts.log else f"The plugin warned: {warning}")
 
 
 def _endings(facts: TraceFacts) -> Iterator[Note]:

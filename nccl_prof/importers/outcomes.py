@@ -32,8 +32,11 @@ def _failures(outcomes: list[Outcome]) -> list[str]:
     for outcome in outcomes:
         if outcome.failure:
             by_reason[outcome.failure].append(outcome.name)
-    reasons = list(by_reason.items())[:_MAX_REASONS]
-    return [f"Left out {_name_files(names)}: {reason}." for reason, names in reasons]
+    reasons = list(by_reason.items())
+    sentences = [f"Left out {_name_files(names)}: {why}." for why, names in reasons[:_MAX_REASONS]]
+    if others := [name for _, names in reasons[_MAX_REASONS:] for name in names]:
+        sentences.append(f"Left out {_name_files(others)} for other reasons.")
+    return sentences
 
 
 def _dropped_records(outcomes: list[Outcome]) -> list[str]:

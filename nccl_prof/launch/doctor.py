@@ -70,7 +70,7 @@ try:
 except Error as error:
     sys.exit(str(error))
 """
-_COUNTERS_TIMEOUT_SECONDS = 60
+_TEST_TIMEOUT_SECONDS = 60
 
 
 class Status(str, Enum):
@@ -129,6 +129,7 @@ def _check_plugin() -> Iterator[Check]:
                 capture_output=True,
                 text=True,
                 errors="replace",
+                timeout=_TEST_TIMEOUT_SECONDS,
                 check=False,
             )
             if test.returncode != 0:
@@ -139,6 +140,9 @@ def _check_plugin() -> Iterator[Check]:
                 )
             if row["n"] != _SELF_TEST_OPS:
                 raise Error(f"it accounted for {row['n']} of {_SELF_TEST_OPS} test operations.")
+        except subprocess.TimeoutExpired:
+            yield Check("plugin", Status.PROBLEM, f"it hung for {_TEST_TIMEOUT_SECONDS} s.")
+            return
         except Error as error:
             yield Check("plugin", Status.PROBLEM, str(error))
             return
@@ -225,11 +229,11 @@ def _check_counters() -> Check:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_COUNTERS_TIMEOUT_SECONDS,
+            timeout=_TEST_TIMEOUT_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        why = f"CUPTI gave no answer in {_COUNTERS_TIMEOUT_SECONDS} s."
+        why = f"CUPTI gave no answer in {_TEST_TIMEOUT_SECONDS} s."
     else:
         if test.returncode == 0:
             return Check(

@@ -177,7 +177,7 @@ def summarise(trace: Path, run_id: str | None, rank_info: RankInfo | None) -> Su
     deadline = time.monotonic() + (_WAIT_FOR_OTHER_RANKS_SECONDS if rank_info else 0)
     # A process keeps a reserve file (space set aside for a full disk) while it has a communicator
     # open. So such a file shows that a rank is still running.
-    while time.monotonic() < deadline and any(trace.glob(f"*.reserve{_format.SUFFIX}")):
+    while time.monotonic() < deadline and any(trace.glob(f"*.reserve*{_format.SUFFIX}")):
         time.sleep(0.1)
     with Trace(trace, Selection(budget_bytes=SUMMARY_BUDGET_BYTES, run_id=run_id)) as opened:
         return opened._summary()

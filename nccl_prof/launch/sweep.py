@@ -235,7 +235,9 @@ def _exchange_id(cupy: Any, rank: int, folder: Path) -> Any:
         (folder / "draft").write_bytes(pickle.dumps(cupy.cuda.nccl.get_unique_id()))
         (folder / "draft").rename(path)
     deadline = time.monotonic() + _ID_WAIT_SECONDS
-    while not path.exists() and time.monotonic() < deadline:
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise Error(f"rank {rank} waited {_ID_WAIT_SECONDS} s for rank 0, which did not start.")
         time.sleep(0.01)
     return pickle.loads(path.read_bytes())
 

@@ -22,7 +22,7 @@ MAX_DEPTH = 6  # Folders are searched down to this many levels below the root fo
 # A file system may store modification times this coarsely. If a folder is listed within this time
 # of a change, a second change may leave its time the same, so that listing is not reused.
 _TIME_STEP_NS = 2 * 10**9
-_WRITTEN_BY_PLUGIN = re.compile(r".+-\d+-[0-9a-f]{16}\.(\d{6,}|reserve)\.ncclprof", re.DOTALL)
+_WRITTEN_BY_PLUGIN = re.compile(r".+-\d+-[0-9a-f]{16}\.(\d{6,}|reserve\d*)\.ncclprof", re.DOTALL)
 _WRITTEN_BY_RUN = re.compile(r".+-(stacks|exits-\w+)\.processes\.json|stacks-wanted", re.DOTALL)
 
 
@@ -116,7 +116,7 @@ def _begins_as_a_trace(file: Path) -> bool:
         start = os.read(descriptor, len(_format.MAGIC))
     finally:
         os.close(descriptor)
-    return start == _format.MAGIC or (".reserve." in file.name and not any(start))
+    return start == _format.MAGIC or (".reserve" in file.suffixes[-2] and not any(start))
 
 
 def last_modified_ns(files: list[Path]) -> int:

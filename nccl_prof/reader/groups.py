@@ -57,6 +57,7 @@ def group_count(group: Array, size: int = 0) -> Array:
 
 
 def group_any(flags: Array, group: Array, size: int = 0) -> Array:
+    """Mark the groups that have any flag. A `size` that is given must cover all the groups."""
     result = np.zeros(size or n_groups(group), bool)
     result[group[flags]] = True
     return result

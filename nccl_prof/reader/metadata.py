@@ -18,7 +18,7 @@ from pathlib import Path
 from nccl_base.units import format_nccl_version
 from nccl_prof import _format
 from nccl_prof.reader.fields import MAX_SANE_VALUE, Fields
-from nccl_prof.reader.losses import find_losses
+from nccl_prof.reader.losses import DROPS, find_losses
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import ShapeTable, shape_of
 from nccl_prof.reader.streams import Context, Process
@@ -246,6 +246,11 @@ class TraceMetadata:
     def is_complete(self) -> bool:
         """Tell whether no operation is missing among those that were read."""
         return not any(loss.count > 0 and loss.reason not in _NOT_GAPS for loss in self.losses)
+
+    @property
+    def workers_with_drops(self) -> set[int]:
+        """Return the workers that lost records by accident, and not through a setting."""
+        return {loss.worker for loss in self.losses if loss.reason in DROPS}
 
 
 def _run_rows(survey: Survey) -> list[RunRow]:

@@ -23,7 +23,6 @@ import numpy as np
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.diagnosis.hang.calls import Call, Key, Progress, Series, series_of
 from nccl_prof.reader.columns import UNKNOWN, Array, Columns, rows_of
-from nccl_prof.reader.losses import DROPS
 from nccl_prof.reader.metadata import ProgressRow, TraceMetadata
 from nccl_prof.reader.shapes import WAIT_FOR_ALL
 from nccl_prof.reader.tables import State
@@ -135,7 +134,7 @@ class Standings:
         for member in metadata.members:
             self.worker_of_rank[member.comm][member.rank] = member.worker
         self._with_losses = {loss.worker for loss in metadata.losses}
-        self._with_drops = {loss.worker for loss in metadata.losses if loss.reason in DROPS}
+        self._with_drops = metadata.workers_with_drops
         self._with_gaps = set() if metadata.is_complete else self._with_losses
         rows = facts.activity.last_passed.rows()
         # A call is *passed* if it has finished, or if NCCL does not report its progress. These hold

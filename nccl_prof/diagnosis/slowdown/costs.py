@@ -151,11 +151,15 @@ def _is_part_of(work: Costed, other: Costed) -> bool:
     suspect = other.suspect
     if suspect.pattern == Pattern.PAUSES:
         return other.cost_ns < work.cost_ns
-    is_frequent = len(suspect.late_rows) > _MAX_SHARE_OF_STEPS * len(suspect.delay_ns)
-    if suspect.is_lasting or is_frequent or other.cost_ns >= _MAX_SHARE_OF_WORK * work.cost_ns:
-        return False
-    delay_ns = np.median(suspect.worst_ns[suspect.late_rows])
-    return bool(delay_ns < _MAX_DELAY_RATIO * np.quantile(work.suspect.worst_ns, 0.75))
+    rows, n_steps = suspect.late_rows, len(suspect.delay_ns)
+    delay_ns, long_ns = np.median(suspect.worst_ns[rows]), np.quantile(work.suspect.worst_ns, 0.75)
+    if suspect.is_lasting:
+        # Among many ranks, one has a run of bad luck. It ends, and the others are often as late.
+        has_ended = rows[-1] < n_steps - 1
+        return bool(has_ended and other.cost_ns < work.cost_ns and delay_ns < long_ns)
+    is_rare = len(rows) <= _MAX_SHARE_OF_STEPS * n_steps
+    is_cheap = other.cost_ns < _MAX_SHARE_OF_WORK * work.cost_ns
+    return bool(is_rare and is_cheap and delay_ns < _MAX_DELAY_RATIO * long_ns)
 
 
 def _with_uneven_work(costed: list[Costed], compared: Comparison) -> list[Costed]:

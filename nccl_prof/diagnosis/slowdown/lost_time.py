@@ -25,7 +25,6 @@ from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_straggl
 from nccl_prof.diagnosis.slowdown.whole_job import job_history
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
-from nccl_prof.reader.losses import DROPS
 
 # With a smaller share of timed operations than this, the ranks are not compared at all.
 _MIN_TIMED_SHARE = 0.1
@@ -108,7 +107,7 @@ def explain_lost_time(
     suspects = _confirmed(suspects, case.replay)
     # A gap between recorded calls may hold other calls, so a few long ones may be only waiting.
     lacks_calls = np.full(account.index.n_workers, account.index.is_sampled and not has_steps)
-    lacks_calls[[loss.worker for loss in facts.metadata.losses if loss.reason in DROPS]] = True
+    lacks_calls[list(facts.metadata.workers_with_drops)] = True
     suspects = [
         each
         for each in suspects

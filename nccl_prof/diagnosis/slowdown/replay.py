@@ -40,6 +40,24 @@ class Replay:
     def _cell_excess_ns(self) -> Array:
         return groups.group_sum(self.compute.gap_excess_ns, self.excerpt.cell)
 
+    @cached_property
+    def _is_replayed(self) -> Array:
+        """Mark the cells in the span of the judged steps, but for the steps that may be cut.
+
+        An excerpt begins and ends in the middle of a step. A delay there may lie before the first
+        kernel, or may not have reached the other ranks by the last, and would seem to cost nothing.
+        """
+        excerpt, judged = self.excerpt, self._compared.times.step
+        first, last = (
+            np.median(excerpt.step[rows(self._kernels.worker)])
+            for rows in (groups.run_starts, groups.run_ends)
+        )
+        step = excerpt.step[groups.run_starts(excerpt.cell)]
+        is_judged: Array = (step >= judged[0]) & (step <= judged[-1])
+        is_whole: Array = is_judged & (step > first) & ((step < last) | (last >= judged[-1]))
+        # The excerpt of a very large job may have no other steps.
+        return is_whole if is_whole.any() else is_judged
+
     def certain_share(self, suspect: Suspect) -> float:
         """Return the share of a suspect's delay that needs no assumption about hidden compute."""
         is_delayed, compute = self._in_excerpt(suspect)[0], self.compute
@@ -92,9 +110,7 @@ class Replay:
         judged = self._compared.times.step
         row = np.searchsorted(judged, step).clip(max=len(judged) - 1)
         column = np.searchsorted(suspect.workers, worker).clip(max=len(suspect.workers) - 1)
-        is_in_suspect = (
-            (suspect.workers[column] == worker) & (step >= judged[0]) & (step <= judged[-1])
-        )
+        is_in_suspect = (suspect.workers[column] == worker) & self._is_replayed
         delay_ns = suspect.delay_ns[row, column] * is_in_suspect
         if suspect.pattern == Pattern.SLOW_STAGE:
             return delay_ns != 0, delay_ns
@@ -135,8 +151,7 @@ class Replay:
         first = groups.run_starts(excerpt.cell)
         least_ns = self._compared.least_ns[self._kernels.worker[first]]
         is_uneven = np.abs(self.compute.by_cell(excess_ns)) > least_ns
-        judged = self._compared.times.step
-        is_uneven &= (excerpt.step[first] >= judged[0]) & (excerpt.step[first] <= judged[-1])
+        is_uneven &= self._is_replayed
         for other in suspect.after:
             is_uneven &= ~self._in_excerpt(other)[0]
         cuts_ns: Array = excess_ns * is_uneven[excerpt.cell]

@@ -173,8 +173,11 @@ def straggler_finding(case: Case, costed: Costed, gpu: GpuEvidence) -> Finding:
     finding = with_labels(finding, Labels(details.n_by_region, steps), facts)
     cost_ns = costed.cost_ns
     if action == Action.REBALANCE:
-        # An all-to-all lasts as long as its busiest rank needs, so the extra data costs time too.
-        cost_ns += round(details.all_to_all_ns * (1 - 1 / details.data_ratio))
+        # An all-to-all lasts as long as its busiest link needs, so the extra data costs time too.
+        # `data_ratio` is the mean of both directions. A hot expert has all its extra data in one of
+        # them: it receives more tokens in one call, and sends more results in the next.
+        busiest_ratio = 2 * details.data_ratio - 1
+        cost_ns += round(details.all_to_all_ns * (1 - 1 / busiest_ratio))
     if costed.is_masked:
         finding = replace(finding, advice=f"{finding.advice} Another fault hides most of its cost.")
     return _with_range(case.with_cost(finding, cost_ns, onset), case.replay.certain_share(suspect))

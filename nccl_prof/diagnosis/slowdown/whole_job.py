@@ -28,6 +28,8 @@ _BASELINE_DIVISOR = 10
 # Either compute or transfer must explain this share of the change. Pipeline bubbles and waiting
 # that grow with them explain the rest.
 _MIN_EXPLAINED_SHARE = 0.2
+# Compute also explains it by growing this share of what it would if it grew as the step did.
+_MIN_SHARE_OF_EXPECTED = 0.8
 # A job that moves on to larger batches is not at fault. It is taken to have done so if the relative
 # growth of its steps' size is more than this share of the relative growth of their time.
 _DATA_GROWTH_SHARE = 0.25
@@ -111,13 +113,17 @@ def _find_change(
     )
     compute_change_ns = _median_change(compute_ns, is_inside)
     transfer_change_ns = _median_change(transfer_ns, is_inside)
-    explained_ns = max(compute_change_ns, transfer_change_ns)
+    is_explained = max(compute_change_ns, transfer_change_ns) >= _MIN_EXPLAINED_SHARE * change_ns
+    # Ranks that wait for a straggler may do most of their compute meanwhile. Only a part of it then
+    # shows, and that part grows by the same factor as the rest.
+    expected_ns = np.median(compute_ns[~is_inside]) * change_ns / before_ns
+    is_explained |= compute_change_ns > max(least_ns, _MIN_SHARE_OF_EXPECTED * expected_ns)
     proportional_bytes = np.median(n_bytes) * change_ns / before_ns
     # The times are already corrected for sizes that vary in every step, so that is not growth.
     growth = _median_change(n_bytes, is_inside) - noise_of(np.diff(n_bytes))
     has_grown = growth > _DATA_GROWTH_SHARE * proportional_bytes
     is_longer = _median_change(duration_ns, is_inside) > least_ns
-    if has_grown or not is_longer or explained_ns < _MIN_EXPLAINED_SHARE * change_ns:
+    if has_grown or not is_longer or not is_explained:
         return None
     cost_ns = compared.weight[rows][is_inside] @ (time_ns[is_inside] - before_ns)
     return Change(

@@ -117,6 +117,26 @@ def test_a_cost_that_the_trace_cannot_settle_is_given_as_a_range(tmp_path):
     assert "the cost is an estimate" in finding.advice
 
 
+def test_two_faults_with_one_trace_both_lie_in_the_range(tmp_path):
+    """A delay of 6 ms at one place, and a GPU that is twice as slow at lighter layers."""
+    reduce = Step(op="AllReduce", bytes="25MiB", stream="nccl", wait="main")
+    starts_ns, added_ns, findings = [], [], []
+    for layer, fault in (("3ms", "delay=6ms"), ("1500us", "factor=2")):
+        backward = Step(repeat=7, do=[Step(compute=layer), reduce])
+        steps = [Step(compute="6ms"), reduce, backward, Step(compute="1us", wait="nccl")]
+        job, folder = Workload(nodes=2, steps=12, jitter=0, step=steps), tmp_path / layer
+        faulty = nccl_prof.simulate(job, folder, faults=[f"straggler,rank=3,cause=gpu,{fault}"])
+        added_ns.append(faulty.duration_ns - nccl_prof.simulate(job).duration_ns)
+        trace = nccl_prof.open(folder)
+        rows = trace.query("SELECT start_ns FROM ops ORDER BY rank, seq")
+        starts_ns.append([row["start_ns"] for row in rows])
+        findings += trace.diagnose().findings
+    assert starts_ns[0] == pytest.approx(starts_ns[1], abs=50_000)
+    assert added_ns[1] / added_ns[0] == pytest.approx((6 + 7 * 1.5) / 6, rel=0.05)
+    ranges = [[each.evidence["cost_min_ns"], each.cost_ns] for each in findings]
+    assert ranges == [pytest.approx(added_ns, rel=0.05)] * 2
+
+
 def test_a_gpu_that_is_slower_throughout_costs_each_of_its_delays(tmp_path):
     faulty = nccl_prof.simulate("3d", tmp_path, steps=8, faults=["straggler,rank=21,factor=1.3"])
     saved_ns = faulty.duration_ns - nccl_prof.simulate("3d", steps=8).duration_ns

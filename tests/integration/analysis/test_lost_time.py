@@ -35,6 +35,7 @@ def only_finding(trace):
         ("3d", "slowdown,cause=compute,factor=1.2", "slowdown", "compute", "investigate"),
         ("3d", "slowdown,cause=network,factor=2", "slowdown", "network", "investigate"),
         ("3d", "straggler,rank=5,cause=gpu,factor=1.3", "straggler", "gpu", "drain"),
+        ("moe", "straggler,rank=5,cause=data,factor=3", "straggler", "gpu", "rebalance"),
         ("3d", "straggler,rank=5,cause=host,delay=9ms", "straggler", "host", "investigate"),
     ],
 )
@@ -45,6 +46,31 @@ def test_a_fault_gets_its_finding_and_its_cost(tmp_path, name, fault, kind, caus
     finding = only_finding(nccl_prof.open(tmp_path))
     assert (finding.kind, finding.cause, finding.action) == (kind, cause, action)
     assert finding.cost_ns == pytest.approx(faulty.duration_ns - healthy.duration_ns, rel=0.1)
+
+
+@pytest.mark.parametrize("round_bytes", [150_000, 210_000, 330_000])
+@pytest.mark.quick(1)
+def test_a_cost_is_right_if_only_a_few_steps_are_replayed(tmp_path, monkeypatch, round_bytes):
+    """That happens in a large job. Its windows end where a few ranks have begun the next step."""
+    monkeypatch.setattr("nccl_prof.pipeline.pipeline.round_bytes", lambda _: round_bytes)
+    monkeypatch.setattr("nccl_prof.analysis.steps.excerpt._MIN_KERNELS", 1)
+    job, faults = {"nodes": 8, "steps": 24}, ["imbalance,cause=pauses,delay=50ms,every=12"]
+    added_ns = nccl_prof.simulate("moe", tmp_path, faults=faults, **job).duration_ns
+    added_ns -= nccl_prof.simulate("moe", **job).duration_ns
+    assert only_finding(nccl_prof.open(tmp_path)).cost_ns == pytest.approx(added_ns, rel=0.05)
+
+
+def test_a_run_of_bad_luck_under_uneven_work_is_no_straggler(tmp_path):
+    """With this seed, rank 0 draws more work than its peers in 9 of 11 steps."""
+    job = Workload(base="fsdp", machine="a100", nodes=1, steps=24, seed=2743406508)
+    trace = traced(tmp_path, job, faults=["imbalance,cause=work,spread=0.4446"])
+    assert only_finding(trace).kind == "imbalance"
+
+
+def test_a_slowdown_is_found_while_the_ranks_compute_during_their_wait_for_a_straggler(tmp_path):
+    faults = ["straggler,rank=13,factor=1.5", "slowdown,cause=compute,factor=1.5,from_step=12"]
+    findings = traced(tmp_path, "fsdp", nodes=2, steps=24, faults=faults).diagnose().findings
+    assert {(each.kind, *each.ranks) for each in findings} == {("straggler", 13), ("slowdown",)}
 
 
 def test_a_host_that_is_a_tenth_slower_is_found_under_tensor_parallelism(tmp_path):

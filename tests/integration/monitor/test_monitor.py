@@ -266,6 +266,8 @@ def test_keep_deletes_only_old_traces_and_only_what_we_wrote(tmp_path):
     (old / f"{stream}.000007.ncclprof").write_text("mine")
     (old / f"{stream}.000008.ncclprof").symlink_to(next(outside.iterdir()))
     (old / "link").symlink_to(outside)
+    for reserve in ("reserve", "reserve1"):
+        (old / f"{stream}.{reserve}.ncclprof").write_bytes(bytes(4096))
     for folder in (old, outside):
         make_old(folder, 7200)
     summarise(tmp_path / "all", keep_s=3600)
