@@ -35,14 +35,13 @@ _MAX_COLLECTIVES_PER_MESSAGE = 4
 _MIN_FSDP_GATHERS = 1.7
 # A role needs this share of a family's bytes.
 _MIN_ROLE_SHARE = 0.5
-_GRID_ORDER = ("tp", "pp", "fsdp", "dp")
-
 # Beside FSDP, replicas reduce once for each layer, and tensor parallelism does so at least twice.
 _MIN_TP_CALLS_PER_LAYER = 1.5
 # Of two families that reduce, one must do so this many times as often, or both stay unnamed.
 _MIN_TP_TO_DP_CALLS = 2
 # A family is a dimension of the job's grid only if it covers more than this share of the workers.
 _MIN_DIMENSION_SHARE = 0.75
+_GRID_ORDER = ("tp", "pp", "fsdp", "dp")
 
 
 class Use(IntEnum):

@@ -67,7 +67,7 @@ def series_keys(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> list[Arr
     func = np.argsort(np.argsort([func or "" for func in shapes.funcs]))[shapes.func]
     kinds = np.where(shapes.flag("is_p2p"), 0, 1 + 2 * func + shapes.flag("is_copy_engine"))
     kind = kinds.astype(np.int32).take(ops.shape)
-    keys = [index.comm.take(ops.member), kind]
+    keys: list[Array] = [index.comm.take(ops.member), kind]
     if (is_p2p := kind == 0).any():
         rank, is_send = index.rank.take(ops.member), shapes.is_send.take(ops.shape)
         keys += [

@@ -117,7 +117,7 @@ class TraceReader:
         decoded: Iterable[list[Source]] = self._decode(due, n_bytes)
         if self._may_have_relays:
             decoded = list(decoded)  # A relayed transfer must reach its owner before that is timed.
-        self._return_relayed_transfers()
+            self._return_relayed_transfers()
         return self._finish(
             [self._time(sources, is_preview=False) for sources in decoded], is_preview=False
         )

@@ -28,7 +28,7 @@ _CLOCK_ERROR_DIVISOR = 1000
 
 
 class _Ends(NamedTuple):
-    count: int
+    n_kernels: int
     first_ns: int
     last_ns: int
 
@@ -133,7 +133,7 @@ class ExcerptKeeper:
         """Return the pace of the job. Start-up and the first step do not count."""
         if not (counted := [part.later_ends for part in parts if part.later_ends]):
             return 0
-        return (counted[-1].last_ns - counted[0].first_ns) / sum(each.count for each in counted)
+        return (counted[-1].last_ns - counted[0].first_ns) / sum(each.n_kernels for each in counted)
 
     def add(self, part: Part) -> None:
         self._open.append(part)

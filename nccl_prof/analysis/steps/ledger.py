@@ -58,7 +58,7 @@ class Ledger:
     def _kept(self) -> _Sample:
         priority = np.concatenate([each.priority for each in self.samples])
         is_kept = priority > self.threshold
-        cells, first = Cells.zeros(np.count_nonzero(is_kept), self.n_workers), 0
+        cells, first = Cells.zeros(int(is_kept.sum()), self.n_workers), 0
         for sample in self.samples:
             rows = np.flatnonzero(sample.priority > self.threshold)
             for name, column in vars(cells).items():
