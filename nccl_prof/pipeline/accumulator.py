@@ -1,4 +1,8 @@
-"""Defines what an analysis must do, and runs analyses over a finished trace, alone or under MPI."""
+"""Defines what an analysis must do, and runs analyses over a finished trace, alone or under MPI.
+
+A *window* holds all ranks' operations for a stretch of the job. A *team* is the MPI ranks that
+analyse the trace together, or just this process.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice

@@ -2,6 +2,12 @@
 
 The ranks of a collective end within microseconds of each other, which gives the fit. None can end
 before the last has started, which bounds its error.
+
+A *worker* is one rank of the job. An *end* is one worker's end time in one collective. A collective
+is *strict* if it cannot end on any rank before it has started on all.
+
+Each clock's correction is a straight line (an offset and a drift). The *wander* is what the line
+leaves, because the drift changes slowly. It has one value for each *stretch* of time.
 """
 
 from dataclasses import dataclass, replace
@@ -15,11 +21,11 @@ from nccl_prof.reader.columns import Array, Table
 # Workers that are said to share a clock are believed, unless most of their ends come this long
 # before another's start.
 _IMPOSSIBLE_NS = 20_000
-# Two crystals differ by less than this.
+# The rates of two hosts' clock crystals differ by less than this.
 _USUAL_DRIFT = 100e-6
 # Ranks never end more closely together than this, so smaller scatter is luck.
 _MIN_SCATTER_NS = 1000
-# Drift wanders, so what the line leaves is followed over stretches this long and this well seen.
+# A stretch lasts at least this long, and a typical clock has at least this many ends in it.
 _STRETCH_NS = 30e9
 _STRETCH_COLLECTIVES = 50
 
@@ -28,11 +34,11 @@ _STRETCH_COLLECTIVES = 50
 class Alignment:
     """Says what to add to each worker's times: a straight line, and a slow wander around it."""
 
-    zero_ns: Array
+    zero_ns: Array  # The time at which the line's value is `offset_ns`.
     offset_ns: Array
     slope: Array
     stretch_ns: float
-    wander_ns: Array  # At the middle of each stretch.
+    wander_ns: Array  # By worker and stretch: the wander at the middle of that stretch.
 
     def offsets_ns(self, worker: Array, time_ns: Array) -> Array:
         line = (self.zero_ns, self.offset_ns, self.slope)
@@ -60,7 +66,7 @@ class Aligned:
     alignment: Alignment
     clock: Array  # The number of its clock. Workers that cannot be sharing one are given their own.
     reference: Array  # The first worker that collectives join it to, whose clock stays as it is.
-    error_ns: Array
+    error_ns: Array  # How far its aligned times may be wrong.
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,11 @@ class Ends(Table):
 
 
 def _believable(ends: Ends, clock: Array, min_ends: int) -> Array:
-    """Give workers clocks of their own if their times show that they cannot be sharing one."""
+    """Give workers clocks of their own if their times show that they cannot be sharing one.
+
+    Return the new number of each worker's clock. If one worker's ends usually come before the
+    starts of others on the same clock, all workers of that clock are separated.
+    """
     together = groups.factorize(ends.collective, clock[ends.worker])
     slack_ns = ends.end_ns - groups.group_max(ends.start_ns, together)[together]
     typical_ns = groups.lower_median(
@@ -87,7 +97,11 @@ def _believable(ends: Ends, clock: Array, min_ends: int) -> Array:
 
 
 def _lines(x: Array, y: Array, clock: Array, n_clocks: int) -> tuple[Array, Array]:
-    """Fit an intercept and a slope for each clock, with weights that discount outliers."""
+    """Fit an intercept and a slope for each clock, with weights that discount outliers.
+
+    This is iteratively reweighted least squares: each round gives less weight to the points that
+    lay far from the last round's line.
+    """
     weights = np.ones(len(x))
 
     def total(values: Array) -> Array:
@@ -100,9 +114,9 @@ def _lines(x: Array, y: Array, clock: Array, n_clocks: int) -> tuple[Array, Arra
         dx, dy = x - mean_x[clock], y - mean_y[clock]
         # Over a short span, scatter would otherwise pass for a drift that no crystal has.
         slope = total(dx * dy) / (total(dx * dx) + (scatter / _USUAL_DRIFT) ** 2 + 1)
-        left = dy - slope[clock] * dx
-        scatter = np.maximum(total(np.abs(left)) / count, _MIN_SCATTER_NS)
-        weights = 1 / (1 + (left / (3 * scatter[clock])) ** 2)
+        residual = dy - slope[clock] * dx
+        scatter = np.maximum(total(np.abs(residual)) / count, _MIN_SCATTER_NS)
+        weights = 1 / (1 + (residual / (3 * scatter[clock])) ** 2)
     return mean_y - slope * mean_x, slope
 
 
@@ -121,6 +135,7 @@ class _Fit:
         )
         self.x = (ends.end_ns - self.zero_ns[self.clock]).astype(float)
         self.offset, self.slope = np.zeros((2, self.n_clocks))
+        # For each clock, the first clock of its connected group, or -1 until it is placed.
         self.root = np.full(self.n_clocks, -1)
 
     def correction_ns(self) -> Array:
@@ -143,14 +158,17 @@ class _Fit:
         return sums / np.maximum(counts, 1) - since_ns, counts > 0
 
     def _move(self, rows: Array, behind_ns: Array) -> None:
+        """Fit a line to `behind_ns` in these rows, and add it to each clock's correction."""
         offset, slope = _lines(self.x[rows], behind_ns[rows], self.clock[rows], self.n_clocks)
         self.offset += offset
         self.slope += slope
 
     def place_all(self) -> None:
-        """Place the clocks one after another, outward from the first.
+        """Give each clock a first estimate, going outward from the first clock.
 
-        A clock is placed by collectives where it shares any with placed clocks, and else by sends.
+        A clock is *placed* once it has an estimate. It is fitted to the ends that it shares with
+        placed clocks. Strict collectives are preferred to sends. A clock that shares nothing with
+        the placed ones begins a new group.
         """
         while len(unplaced := np.flatnonzero(self.root < 0)):
             root = self.root[unplaced[0]] = unplaced[0]
@@ -167,6 +185,7 @@ class _Fit:
     def refine(self) -> Array:
         """Adjust all clocks against each other, and return the rows that were used."""
         collective = self._ends.collective
+        # Only a collective with ends on several clocks says anything about their offsets.
         joins = (
             groups.group_min(self.clock, collective) < groups.group_max(self.clock, collective)
         )[collective]
@@ -183,7 +202,7 @@ class _Fit:
         collective = self._ends.collective
         earlier = end_ns - groups.group_max(start_ns, collective)[collective]
         later = groups.group_min(end_ns, collective)[collective] - start_ns
-        # Not the very least, which one bad time would decide.
+        # Take a low quantile (about 6%) and not the minimum, which one bad time would decide.
         earlier, later = (
             -groups.high_quantile(-room[rows], self.clock[rows], 4, self.n_clocks)
             for room in (earlier, later)
@@ -194,23 +213,26 @@ class _Fit:
 def _wander(fit: _Fit, rows: Array) -> tuple[float, Array]:
     """Return the length of a stretch of time, and each clock's correction in each stretch."""
     span_ns = max(float(fit.x.max()), 1)
-    fewest = np.bincount(fit.clock[rows]) if rows.any() else np.ones(1)
+    n_ends = np.bincount(fit.clock[rows]) if rows.any() else np.ones(1)
     n_stretches = int(
-        max(min(span_ns / _STRETCH_NS, np.median(fewest[fewest > 0]) / _STRETCH_COLLECTIVES), 1)
+        max(min(span_ns / _STRETCH_NS, np.median(n_ends[n_ends > 0]) / _STRETCH_COLLECTIVES), 1)
     )
-    left = np.zeros((fit.n_clocks, n_stretches))
+    wander_ns = np.zeros((fit.n_clocks, n_stretches))
     if n_stretches > 1:
         stretch = np.minimum(fit.x * n_stretches // span_ns, n_stretches - 1).astype(np.int64)
         behind_ns = fit.behind_ns(rows)[0].astype(np.int64)
         cells = (fit.clock * n_stretches + stretch)[rows]
-        left = groups.lower_median(behind_ns[rows], cells, left.size).reshape(left.shape)
-    return span_ns / n_stretches, left
+        wander_ns = groups.lower_median(behind_ns[rows], cells, wander_ns.size).reshape(
+            wander_ns.shape
+        )
+    return span_ns / n_stretches, wander_ns
 
 
 def align(ends: Ends, clock_of_worker: Array, min_ends_to_split: int) -> Aligned | None:
     """Align the clocks. Return None if there is only one, or no collective to go by.
 
-    Workers that share a clock are given their own only if that many of one's ends disagree with it.
+    Workers that are said to share a clock are separated only on the evidence of a worker that has
+    at least `min_ends_to_split` strict ends.
     """
     clock = (
         _believable(ends, clock_of_worker, min_ends_to_split)
@@ -223,8 +245,8 @@ def align(ends: Ends, clock_of_worker: Array, min_ends_to_split: int) -> Aligned
     fit.place_all()
     rows = fit.refine()
     earlier_ns, later_ns = fit.room_ns(rows)
-    # Where ranks do not end together, as on a GPU that they take turns at, the fit may be
-    # impossible.
+    # Where ranks do not end together, as on a GPU that they take turns at, the fit may put an end
+    # before a start. Such a clock moves halfway to the middle of its allowed range.
     fit.offset += np.where(np.minimum(earlier_ns, later_ns) < 0, (later_ns - earlier_ns) / 4, 0)
     error_ns = np.maximum(np.abs(earlier_ns), np.abs(later_ns)).astype(float)
     stretch_ns, wander_ns = _wander(fit, rows)

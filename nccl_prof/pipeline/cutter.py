@@ -1,7 +1,13 @@
 """Cuts the operations that the readers hand over into windows.
 
-Under MPI, each rank keeps its own processes' rows. All ranks share the few columns that matching
-needs, and so make the same cut. The window's rows then go to the one rank that will analyse it.
+A *window* holds all ranks' operations for a stretch of the job. An operation *waits* for a later
+window if other ranks' parts of its collective may still come. A *member* is one rank of one
+communicator. *Details* are the tables other than operations and channels, such as transfers. The
+*timeline* is the common clock of all hosts.
+
+Under MPI, each MPI rank keeps the rows of the processes that it reads. All MPI ranks share the few
+columns that matching needs, and so make the same cut. The window's rows then go to the one MPI rank
+that will analyse it.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,7 +34,7 @@ from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.tables import Batch, MergedBatches, Ops, Runs
 
-# These are the columns of the rarer tables that hold instants.
+# These columns of the details hold points in time, which must be moved onto the timeline.
 _INSTANTS = {
     "transfers": ("start_ns", "end_ns"),
     "phases": ("start_ns",),
@@ -69,9 +75,9 @@ def _split(batch: MergedBatches, waits: Array) -> tuple[Batch, Batch]:
 
 
 def _aligned(batch: Batch, offset_ns: Array | int, index: MemberIndex, timeline: Timeline) -> Batch:
-    """Put a window's rows on the timeline, and join the rarer rows to their operations.
+    """Put a window's rows on the timeline, and link the details to their operations.
 
-    `offset_ns` moves an operation with all of its channels, which keeps durations the GPU's own.
+    `offset_ns` moves an operation and its channels by one amount, so durations do not change.
     """
     ops, details = batch.ops, {}
     for table, unsorted in batch.details.items():
@@ -112,7 +118,7 @@ class Cutter:
     n_waiting: Array  # How many operations of each member are waiting, on any rank.
     n_ops: int = 0  # These two count what the windows so far have held.
     n_collectives: int = 0
-    n_hurried: int = 0  # Operations that were not made to wait, to bound memory.
+    n_hurried: int = 0  # Operations that should have waited, but went early to bound memory.
 
     @classmethod
     def first(
@@ -135,8 +141,13 @@ class Cutter:
     ) -> tuple["Cutter", Window | None]:
         """Add the batches to the backlog, and make a window on the MPI rank `owner`.
 
-        `frontier_on` is given the new timeline and the number of new operations. With none, no
-        operation waits. This empties `batches`, so that their memory is freed early.
+        Return the next cutter and the window. On the other MPI ranks the window is None.
+
+        `frontier_on` says how far the processes have been read. It is given the new timeline and
+        the number of new operations. If it is None, no operation waits. Without `refit`, the clocks
+        are aligned only if they never have been.
+
+        This empties `batches`, so that their memory is freed early.
         """
         index, team = self.index, self.team
         merged = MergedBatches([self.backlog, *batches])

@@ -1,8 +1,13 @@
-"""Follows a trace that is still being written. Each look reads only the bytes that are new.
+"""Follows a trace that is still being written, and reads only the bytes that are new.
 
-The numbers of workers, members and communicators come from a survey. So when a process or a
-communicator appears, the follower surveys the trace again, and starts anew from its recent past.
-Windows from after that have another `index`.
+A *look* is one call of `Follower.windows`. An operation has been *given* once the caller has
+received it. A *stream* is one process's series of files. A *worker* is one rank of the job, and a
+*member* is one worker in one communicator.
+
+Workers, members and communicators are numbered by a *survey*, which is a quick first pass over the
+files. So when a process or a communicator appears, the follower surveys the trace again, and starts
+anew from its recent past. Windows from after that have another `index`, and may repeat operations.
+`Follower.is_new` tells which were not given before.
 """
 
 import contextlib
@@ -32,11 +37,15 @@ from nccl_prof.reader.workspace import Workspace
 
 @dataclass(frozen=True)
 class Position:
-    """Says how far a follower has got, so that another can go on from there. It suits JSON."""
+    """Says how far a follower has got, so that another can go on from there.
+
+    Its fields are plain values, so that it can be saved as JSON.
+    """
 
     # Reading resumes at these times. Each is for one stream, by its id, and on that host's clock.
     resume_ns: dict[str, int] = field(default_factory=dict)
-    # For each member, all operations up to this number have been given, but for those listed.
+    # By `member_key`: all operations up to this number have been given, except those that
+    # `not_given` lists.
     last_given: dict[str, int] = field(default_factory=dict)
     not_given: dict[str, list[int]] = field(default_factory=dict)
 
@@ -82,7 +91,8 @@ class _Reading:
                 size = file.stat().st_size
                 return None if size == known.size else replace(known, size=size)
             return None
-        # A new file may be empty still, and a reserve is all zeros until the disk is full.
+        # A new file may still be empty. A *reserve* file, with which the plugin sets disk space
+        # aside, is all zeros until the disk is full.
         has_begun = files.read_bytes(file, 0, len(_format.MAGIC)) == _format.MAGIC
         return files.first_part(file, []) if has_begun else None
 
@@ -93,6 +103,7 @@ class _Reading:
         return is_wanted and not is_placed and not part.is_reserve
 
     def _can_go_on(self, source: Source, before: Part, now: Part) -> bool:
+        """Tell whether a file has grown, and its reader has not yet left it behind."""
         return now.size > before.size and self.reader.streams[source].is_reading(now.path)
 
     def take_new_bytes(self) -> bool:
@@ -119,6 +130,7 @@ class _Reading:
         return True
 
     def has_new_members(self) -> bool:
+        """Tell whether any process now has other communicators than the survey found."""
         for source, stream in self.reader.streams.items():
             n_changes = stream.decoder.n_identity_changes
             if n_changes != self._n_identity_changes[source]:
@@ -140,6 +152,8 @@ class _Reading:
 
 
 class Follower:
+    """Yields the new windows of a growing trace, and remembers which operations it has given."""
+
     def __init__(
         self,
         path: Path,
@@ -173,7 +187,7 @@ class Follower:
         return self._reading.pipeline
 
     def windows(self) -> Iterator[Window]:
-        """Yield the windows that have settled since the last look."""
+        """Yield the windows that the files' growth since the last look has made ready."""
         is_stale = self._may_skip and (time.monotonic() - self._looked_at) * 1e9 > self._history_ns
         is_current = self._reading is not None and not is_stale and self._reading.take_new_bytes()
         if is_current and self.pipeline.n_unread_bytes.any():
@@ -190,12 +204,14 @@ class Follower:
         return is_new
 
     def position(self) -> Position:
+        """Return the position after the windows that have been yielded so far."""
         assert self._reading is not None, "`windows` must be called first"
         return self._position(self._reading.reader.released_op, self.pipeline.waiting_ops)
 
     def flush(self, preview: Window) -> Array:
-        """Give a preview's operations that have ended, since no more records may ever come.
+        """Count a preview's ended operations as given, since no more records may ever come.
 
+        A *preview* is a window of the operations that are still pending (see `Pipeline.preview`).
         The result marks those that are new. If they come in a later window, they are not new there.
         """
         ops = preview.ops
@@ -208,7 +224,10 @@ class Follower:
         return is_new
 
     def _position(self, last_number: Array, excepted: Ops) -> Position:
-        """Return the position after each member's operation `last_number`, but for some."""
+        """Return the position in which each member's operations up to `last_number` are given.
+
+        Those in `excepted` are listed as not given, unless they had been given before.
+        """
         assert self._reading is not None, "`windows` must be called first"
         keys, earlier = self._reading.member_keys, self._earlier
         # 0 means that none was released, so a call with that number is still new.
@@ -225,6 +244,7 @@ class Follower:
         )
 
     def _take_as_given(self, position: Position) -> None:
+        """Adopt a position, and convert it to the member numbers of the present survey."""
         assert self._reading is not None, "`windows` must be called first"
         keys, self._earlier = self._reading.member_keys, position
         self._last_given = np.array([position.last_given.get(key, -1) for key in keys], np.int64)
@@ -236,6 +256,10 @@ class Follower:
         self._not_given = np.array(pairs, np.int64).reshape(-1, 2).T
 
     def _start_again(self) -> Iterator[Window]:
+        """Survey the trace again, and yield the windows of a new pipeline.
+
+        Unless skipping is allowed, first yield the operations that wait in the old pipeline.
+        """
         selection, position = self._selection, self._earlier
         if self._reading is not None and not self._may_skip:
             yield self.pipeline.drain()

@@ -1,4 +1,9 @@
-"""Matches operations across ranks, by their communicators and sequence numbers."""
+"""Matches operations across ranks, by their communicators and sequence numbers.
+
+A *message* is the calls of all ranks to one collective, or a send with its receive. A *member* is
+one rank of one communicator. A *shape* holds what many operations have in common, such as their
+function and data type.
+"""
 
 from dataclasses import dataclass
 
@@ -14,7 +19,7 @@ class Pattern(Code):
     """Says what kind of collective an operation is part of."""
 
     COLLECTIVE = 0
-    PAIR = 1
+    PAIR = 1  # A send or a receive that is in none of the patterns below.
     ALL_TO_ALL = 2
     GATHER = 3
     SCATTER = 4
@@ -63,7 +68,11 @@ def series_keys(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> list[Arr
 
     Each function of a communicator has its own count, with a separate one for the copy engine. The
     messages from one rank to another also have their own count.
+
+    The keys are the communicator and the kind of call. If there are any sends or receives, the
+    sender's rank and the receiver's rank follow.
     """
+    # Number the functions in the order of their names.
     func = np.argsort(np.argsort([func or "" for func in shapes.funcs]))[shapes.func]
     kinds = np.where(shapes.flag("is_p2p"), 0, 1 + 2 * func + shapes.flag("is_copy_engine"))
     kind = kinds.astype(np.int32).take(ops.shape)
@@ -108,6 +117,8 @@ def _exchanges(
     may_span_comm &= np.maximum(n_senders, n_receivers) > 1
     to_self = groups.group_any(sender == receiver, exchange)
     n_messages = np.bincount(groups.group_max(exchange, message))
+    # Every rank sends to every other. Either all those messages were seen, or a kernel has more
+    # operations than a send and a receive for each other rank.
     is_dense = (n_messages >= n_ranks * (n_ranks - 1)) | (longest > 2 * n_ranks - 2)
     pattern = np.select(
         [~may_span_comm, n_receivers == 1, n_senders == 1, is_dense & ((n_ranks > 2) | to_self)],
@@ -118,12 +129,14 @@ def _exchanges(
 
 
 def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Matches:
+    """Group the operations into messages, collectives and units, as `Matches` describes."""
     keys, seq = series_keys(ops, index, shapes), ops.seq
     if (has_no_seq := seq == UNKNOWN).any():
         seq = np.where(has_no_seq, -1 - np.arange(len(ops)), seq)  # It matches nothing.
     message = groups.factorize(*keys, seq)
     # Without kernel channels, all replays of a CUDA graph have the same `seq`. So they are matched
     # in their order on each rank.
+    # A send to self and its receive are on one member, and must not count as repeats.
     side = 2 * message + shapes.is_send.take(ops.shape) if shapes.is_send.any() else message
     repeat = groups.ordinals(side, within=ops.member)
     if repeat.any():
@@ -133,13 +146,17 @@ def match_operations(ops: OpKeys, index: MemberIndex, shapes: ShapeTable) -> Mat
     if len(rows) == 0:
         return Matches(message, message, pattern, message)
 
-    sends, own = ops.take(rows), message[rows]
+    p2p_ops, p2p_message = ops.take(rows), message[rows]
     exchange, patterns, has_one_kernel_per_rank = _exchanges(
-        sends, groups.factorize(own), keys[-2][rows], keys[-1][rows], index.n_ranks[sends.member]
+        p2p_ops,
+        groups.factorize(p2p_message),
+        keys[-2][rows],
+        keys[-1][rows],
+        index.n_ranks[p2p_ops.member],
     )
     pattern[rows] = patterns[exchange]
-    first_message = groups.group_min(own, exchange)[exchange]
+    first_message = groups.group_min(p2p_message, exchange)[exchange]
     collective, unit = message.copy(), message.copy()
-    collective[rows] = np.where(pattern[rows] == Pattern.PAIR, own, first_message)
-    unit[rows] = np.where(has_one_kernel_per_rank[exchange], first_message, own)
+    collective[rows] = np.where(pattern[rows] == Pattern.PAIR, p2p_message, first_message)
+    unit[rows] = np.where(has_one_kernel_per_rank[exchange], first_message, p2p_message)
     return Matches(message, groups.factorize(collective), pattern, groups.factorize(unit))

@@ -2,6 +2,11 @@
 
 Reading goes in rounds. Each takes a share of every process's bytes, and gives one window. The
 shares depend only on the files, so the windows are the same for any memory limit or MPI size.
+
+The *survey* is a quick first pass, which found the processes and their communicators. A *window*
+holds all ranks' operations for a stretch of the job. A *member* is one rank of one communicator,
+and a *source* is one recorded process. A *shape* holds what many operations have in common, such as
+their function and data type.
 """
 
 import math
@@ -29,8 +34,8 @@ from nccl_prof.reader.workspace import Workspace
 # A round reads this much of the files, which is 120,000 operations on 8 channels.
 ROUND_BYTES = 6 << 20
 # In a large job it reads more, because the detectors need many operations of each rank in a window.
-# It reads the first amount of each process if the round then stays within the limit, and the second
-# amount in any case.
+# It reads _BYTES_PER_PROCESS of each process, up to _MAX_ROUND_BYTES in all, but never less than
+# _MIN_BYTES_PER_PROCESS of each.
 _BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 16 << 10, 1 << 10
 _MAX_ROUND_BYTES = 16 << 20
 # This many operations may wait for a missing rank, or this many rounds' worth if that is more.
@@ -44,6 +49,8 @@ def round_bytes(n_processes: int) -> int:
 
 
 class Pipeline:
+    """Drives the reader round by round, and cuts what it hands over into windows."""
+
     def __init__(self, survey: Survey, index: MemberIndex, work: Workspace) -> None:
         self.survey, self.index, self.shapes = survey, index, ShapeTable()
         self._work, self._team = work, work.team
@@ -75,7 +82,8 @@ class Pipeline:
         """
         total = int(self.n_unread_bytes.sum())
         n_rounds = max(math.ceil(total / round_bytes(len(self.survey.sources))), 1)
-        n_rounds = 1 if self.survey.ends else n_rounds  # Nearly all of it has been dropped.
+        # If only each member's latest operations are wanted, they make one window.
+        n_rounds = 1 if self.survey.ends else n_rounds
         shares = np.ceil(self.n_unread_bytes / n_rounds).astype(np.int64)
         number = 0
         while number == 0 or self.n_unread_bytes.any():
@@ -113,7 +121,7 @@ class Pipeline:
         return self._cutter.backlog.ops
 
     def metadata(self) -> TraceMetadata:
-        """Return the small tables, as far as the files have been read."""
+        """Return the tables of processes, workers and members, as far as they have been read."""
         rows = [each for own in self._team.allgather(self.reader.describe()) for each in own]
         metadata = TraceMetadata(self.survey, self.index, self.shapes, rows)
         metadata.n_hurried = self._n_hurried + self._cutter.n_hurried
@@ -123,7 +131,8 @@ class Pipeline:
     def _is_due(self) -> Array:
         """Mark the processes to read next. One that is a round ahead of the slowest must pause.
 
-        A process's operations wait for the others when it is ahead, so this needs no clock.
+        When a process is ahead, its operations wait for those of the others. So the number that
+        wait measures its lead, and no clocks need to be compared.
         """
         n_waiting = groups.group_sum(
             self._cutter.n_waiting, self._source_of_member, len(self._now_ns)
@@ -135,8 +144,13 @@ class Pipeline:
         return is_due
 
     def _learn(self, batches: list[Batch], own: RoundNews, is_read: bool) -> None:
-        """Share a round's news among the MPI ranks, and renumber the batches' shapes in place."""
+        """Share a round's news among the MPI ranks, and renumber the batches' shapes in place.
+
+        The *news* is the new shapes and texts, and how far each process has been read. `is_read` is
+        false for a preview, which must not advance that progress.
+        """
         everyone = self._team.allgather(own)
+        # All MPI ranks add new shapes in the same order, so that their numbers agree.
         for shape in sorted(
             {s for news in everyone for s in news.shapes}, key=lambda s: repr(astuple(s))
         ):
@@ -160,6 +174,7 @@ class Pipeline:
             self._n_hurried += news.n_hurried
 
     def _frontier(self, timeline: Timeline, n_new_ops: int) -> Frontier:
+        """Return how far the processes have been read, which decides what must wait."""
         offsets_ns = timeline.offsets_ns(self._first_worker, self._now_ns)
         now_ns, has_unread = self._now_ns + offsets_ns, self.n_unread_bytes > 0
         return Frontier(

@@ -1,7 +1,11 @@
 """Keeps all hosts on one timeline, from one window to the next.
 
-Each window's collectives correct the line that the windows before it found. So a host that meets
-no other for a while keeps its place.
+The *timeline* is the trace's common clock. A *window* holds all ranks' operations for a stretch of
+the job. A *worker* is one rank of the job, and a *member* is one worker in one communicator.
+
+Each clock's correction is a straight line, fitted to the ends of collectives (see `alignment`).
+Each window corrects the line that the windows before it found. So a host that shares no collective
+with another for a while keeps its last correction.
 """
 
 from collections.abc import Sequence
@@ -19,8 +23,9 @@ from nccl_prof.reader.metadata import TraceMetadata
 from nccl_prof.reader.shapes import ShapeTable
 from nccl_prof.reader.survey import Survey
 
-# A smaller send may end before its receive starts.
+# Only sends of at least this size are used, since a smaller one may end before its receive starts.
 _MIN_SEND_BYTES = 1 << 20
+# A fit uses at most this many collectives of one communicator.
 _MAX_PER_COMM = 400
 
 
@@ -75,11 +80,14 @@ def _move(rows: Sequence[Any], column: str, workers: Sequence[int], alignment: A
 
 @dataclass(frozen=True)
 class Timeline:
+    """Converts each worker's times to the common clock. A new fit returns a new timeline."""
+
     index: MemberIndex
     started_ns: Array  # When each member was made, before any alignment.
     clock: Array  # The number of each worker's clock.
     error_ns: Array  # This is NaN for a worker that nothing joins to the first one.
-    has_seen_ends: bool = False
+    has_seen_ends: bool = False  # Some window has had collectives that a fit can use.
+    # These are the first fit and the latest one. Both are None until clocks have been aligned.
     first: Alignment | None = None
     latest: Alignment | None = None
 
@@ -115,6 +123,7 @@ class Timeline:
         return replace(self, clock=found.clock, error_ns=error_ns, latest=latest)
 
     def _starting_with(self, found: Aligned | None) -> "Timeline":
+        """Return the timeline with its first alignment, or unchanged if none was found."""
         if found is None:
             return self
         # The timeline still begins when the first communicator was made.
@@ -128,7 +137,7 @@ class Timeline:
         )
 
     def move_metadata(self, metadata: TraceMetadata) -> None:
-        """Put the small tables' times on the timeline, and add its error to the workers' own."""
+        """Put the metadata's times on the timeline, and add the fit's error to each worker's."""
         for row, error_ns in zip(metadata.workers, self.error_ns.tolist(), strict=True):
             row.is_aligned = not np.isnan(error_ns)
             if row.clock_error_ns is not None:

@@ -2,7 +2,12 @@
 
 Processes are not all read up to the same time, so a collective may still lack some ranks. It waits
 for them. Whatever ended after it waits too, because the detectors compare each operation with the
-one before it, and a hole would look like a delay. All times are the trace's own.
+one before it, and a hole would look like a delay.
+
+All times come from the trace, and none from the clock of the machine that reads it. A *message* is
+all ranks' calls to one collective, or a send with its receive. A *series* is the messages that one
+sequence number counts. A *unit* is the operations that must stay in one window. A *member* is one
+rank of one communicator.
 """
 
 from dataclasses import dataclass
@@ -17,7 +22,7 @@ from nccl_prof.reader.shapes import ShapeTable
 
 # Another host's files may arrive this late. What has waited longer no longer holds the rest back.
 _MAX_BLOCKING_NS = 3 * 10**9
-# While a live job is followed, a rank that is this far behind is given up.
+# Once all existing bytes have been read, a collective waits at most this long for a missing rank.
 _MAX_WAIT_NS = 60 * 10**9
 
 

@@ -31,12 +31,13 @@ class Window:
     shapes: ShapeTable
     batch: Batch
     collective: Array  # The collectives are numbered from 0 in each window.
-    pattern: Array
+    pattern: Array  # Each operation's `Pattern`.
     # Across the whole trace, the window's operations and collectives are numbered from these.
     first_op: int = 0
     first_collective: int = 0
     is_last: bool = True  # No operation is known to come after it.
-    texts: Mapping[int, str | None] = field(default_factory=dict)  # The names in `details`.
+    # The names that the rows of `details` refer to by number.
+    texts: Mapping[int, str | None] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.batch.ops)
@@ -47,6 +48,7 @@ class Window:
 
     @property
     def details(self) -> dict[str, Columns]:
+        """Return the tables other than operations and channels, such as `transfers`, by name."""
         return self.batch.details
 
     def max_by_member(self, values: Array) -> Array:
@@ -59,7 +61,7 @@ class Window:
         """Repeat each member's value for each of its operations."""
         return np.repeat(of_member, self._n_ops_by_member)
 
-    # The properties below have a value for each operation.
+    # The public properties below have a value for each operation.
 
     @cached_property
     def _n_ops_by_member(self) -> Array:
