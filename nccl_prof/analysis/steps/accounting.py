@@ -1,4 +1,15 @@
-"""Accounts for a job's time, step by step. This is the accumulator that ties the parts together."""
+"""Accounts for a job's time, step by step. This is the accumulator that ties the parts together.
+
+Each *window* (all ranks' operations for a stretch of the job) is turned into NCCL kernels, and the
+*gap* before each kernel is measured. The first windows are held until the `Learner` has decided how
+to number the steps. From then on, the kernels feed three results. `Usage` has totals for each rank
+and communicator. The `Ledger` has a *cell* of sums for each rank in each step, or in a sample of
+the steps. The `Excerpt` has every kernel of a few consecutive steps.
+
+A *worker* is one rank of the job. A *family* is a set of communicators that do the same thing for
+different ranks. A step is *open* while kernels may still be added to it, and *closed* once it has
+moved into the ledger.
+"""
 
 import copy
 from collections.abc import Callable
@@ -30,15 +41,19 @@ from nccl_prof.reader.columns import UNKNOWN, Array, Columns
 from nccl_prof.reader.member_index import MemberIndex
 from nccl_prof.reader.metadata import TraceMetadata
 
-# Steps are closed once they have this many cells. A worker that is further behind is left out.
+# The oldest steps are closed once the open ones have this many cells.
 _MAX_OPEN_CELLS = 50_000
+# Closing always waits for a worker that is up to this many steps behind the median worker. One that
+# is much further behind is left out of the closed steps.
 _MIN_STEPS_BEHIND = 2
 # A monitor follows many running jobs at once. So one with fewer workers than this gets only its
 # share of each limit on memory.
 _WORKERS_FOR_WHOLE_LIMITS = 256
 # This many of the latest steps are never sampled out, so that a change shows as soon as it begins.
 _N_LATEST_STEPS = 12
+# The latest step time is the median of this many steps.
 _N_STEPS_TIMED = 5
+# A job has concurrent kernels if over this share start while an earlier one of their rank runs.
 _MIN_CONCURRENT_SHARE = 0.01
 
 OnSteps = Callable[[Cells, StepTimes], None]
@@ -58,7 +73,7 @@ class Account:
     turn_ns: int  # If ranks take turns at one GPU, one round takes this long. Otherwise it is 0.
     has_starts: bool  # If this is false, the times of the kernels are invented.
     timed_share: float  # This share of the operations have a trusted duration.
-    parts: list[Part]
+    parts: list[Part]  # The windows that make up the excerpt.
 
     @cached_property
     def excerpt(self) -> Excerpt:
@@ -104,12 +119,14 @@ class Account:
 
 @dataclass(frozen=True)
 class KernelSummary:
+    """Holds what the accounting needs from one window."""
+
     kernels: Kernels
     messages: Messages
     has_starts: bool
     n_ops: int
     n_timed_ops: int
-    sends: Columns
+    sends: Columns  # Who sends to whom, from which the pipeline's stages are found.
     use_of_shape: Array
     turn_ns: int
 
@@ -125,6 +142,7 @@ class _Books:
         self._open, self._max_open_cells = OpenSteps(), min(max_cells, _MAX_OPEN_CELLS)
 
     def add(self, held: Held, use_of_shape: Array, stages: Callable[[], Array]) -> None:
+        """Number one window's steps, and add it to the usage, the open steps and the excerpt."""
         kernels, gaps = held.kernels, held.gaps
         if self.source == Source.LABELS:
             kernels = replace(kernels, label=shared_labels(kernels))
@@ -158,7 +176,10 @@ class _Books:
 
 
 class StepAccounting:
-    """Is an accumulator. Its result may be asked for at any time, and more may be added after."""
+    """Builds an `Account` from one window after another.
+
+    Its result may be asked for at any time, and more windows may be added after that.
+    """
 
     def __init__(
         self,
@@ -218,6 +239,7 @@ class StepAccounting:
                 self._enter(self._books, self._learner.held.pop(0))
 
     def _enter(self, books: _Books, held: Held) -> None:
+        """Add a window to the books, and report any steps that this closes."""
         books.add(held, self._use_of_shape, self._neighbours.stages)
         self._pass_on(books, books.close_steps())
 
@@ -226,6 +248,7 @@ class StepAccounting:
             self._on_steps(steps.cells(), steps.times)
 
     def result(self) -> Account:
+        # If the numbering is not decided yet, use temporary books, so that learning can go on.
         if (books := self._books) is None:
             books = _Books(
                 self._index, self._learner.decide(), copy.deepcopy(self._keeper), self._max_cells

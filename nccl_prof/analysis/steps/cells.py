@@ -1,4 +1,8 @@
-"""Adds up each rank's kernels by step. One rank's part in one step is called a *cell*."""
+"""Adds up each rank's kernels by step. One rank's part in one step is called a *cell*.
+
+A *worker* is one rank of the job. A kernel's *gap* is the time before it in which its rank ran no
+NCCL kernel. A job may *label* its steps with numbers of its own.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +15,7 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array, Table, rows_of
 from nccl_prof.reader.tables import Runs
 
+# When the parts of a cell are joined, these columns are added up.
 _SUMMED = ("n_kernels", "content", "bytes", "own_ns", "uncalled_ns", "waiting_ns", "transfer_ns")
 
 
@@ -96,7 +101,7 @@ class EndedSteps:
 
     @cached_property
     def times(self) -> StepTimes:
-        """Return the medians over the workers."""
+        """Return each step's start and duration, as medians over the workers."""
         parts, group = self._parts, self._group
         used = 1 + np.flatnonzero(groups.group_count(group)[1:])
 
@@ -145,6 +150,7 @@ class OpenSteps:
         return self._end_step - self.first_step
 
     def add(self, kernels: Kernels, gaps: Gaps, step: Array) -> None:
+        """Add one window's kernels to their cells. Those of closed steps are ignored."""
         new = _CellList(
             n_kernels=np.ones(len(step), np.int64),
             content=kernels.content,
@@ -171,7 +177,7 @@ class OpenSteps:
         # Each worker's first new cell may continue an older one, so it moves to the older cells.
         first = groups.run_starts(new.worker)
         self._parts = [_joined([*self._open_parts(), new.take(first)]), new]
-        new.n_kernels[first] = 0
+        new.n_kernels[first] = 0  # This marks the moved cells as absent from `new`.
 
     def _open_parts(self) -> list[_CellList]:
         return [part.take(part.is_present & (part.step >= self.first_step)) for part in self._parts]

@@ -2,6 +2,8 @@
 
 The kernels are NCCL's. A kernel's *gap* is the time before it in which its rank ran none of them.
 Its *slot* is its place in a step. Its *peers* are the other ranks' kernels in that step and slot.
+
+A *worker* is one rank of the job, and a *window* holds all ranks' operations for a stretch of it.
 """
 
 from dataclasses import dataclass
@@ -51,6 +53,8 @@ class Part:
 
 @dataclass(frozen=True)
 class _Steps(Table):
+    """Wraps the column of steps, because `Runs.join` takes only tables."""
+
     step: Array
 
 
@@ -72,7 +76,7 @@ class Excerpt:
 
     @cached_property
     def slot(self) -> Array:
-        """Number the places in a step. Steps with other kinds of kernel have other places."""
+        """Return each kernel's slot. Steps with different kinds of kernel share no slots."""
         kernels, cell = self.kernels, self.cell
         # `content` is a hash of a kernel's work, so `done` identifies the step's work before it.
         done = kernels.content.cumsum() - kernels.content
@@ -118,6 +122,7 @@ class ExcerptKeeper:
     def __init__(self, keeps_all: bool = False, share: float = 1) -> None:
         """A `share` below 1 allows a shorter excerpt, with that share of the usual kernels."""
         self._keeps_all, self._min_kernels = keeps_all, share * _MIN_KERNELS
+        # These are the stretch that is being collected, and the slowest finished stretch so far.
         self._open: list[Part] = []
         self._slowest: list[Part] = []
 
@@ -130,7 +135,7 @@ class ExcerptKeeper:
 
     @classmethod
     def _ns_per_kernel(cls, parts: list[Part]) -> float:
-        """Return the pace of the job. Start-up and the first step do not count."""
+        """Return the elapsed time per kernel, leaving out the start-up and the first step."""
         if not (counted := [part.later_ends for part in parts if part.later_ends]):
             return 0
         return (counted[-1].last_ns - counted[0].first_ns) / sum(each.n_kernels for each in counted)
@@ -146,6 +151,7 @@ class ExcerptKeeper:
             self._open = []
 
     def parts(self) -> list[Part]:
+        """Return the slowest stretch. An unfinished one competes only if it has enough steps."""
         if self._open and self._n_steps(self._open) >= _MIN_STEPS:
             return max(self._open, self._slowest, key=self._ns_per_kernel)
         return self._slowest or self._open

@@ -3,6 +3,10 @@
 A *kernel* is one operation, or the operations that NCCL launched together, such as the sends and
 receives of an all-to-all. A rank's *own time* is the time between its kernels. A *family* is a
 set of communicators that do the same thing for different ranks, such as all tensor-parallel ones.
+
+A *window* holds all ranks' operations for a stretch of the job. A *worker* is one rank of the job,
+and a *member* is one worker in one communicator. A *shape* holds what many operations have in
+common, such as their function and data type.
 """
 
 from dataclasses import dataclass, replace
@@ -18,6 +22,7 @@ from nccl_prof.reader.tables import State
 
 # A collective up to this size carries a loss, a norm or a barrier, and no gradients.
 MAX_TINY_BYTES = 4096
+# A family's number is multiplied by this before the rest of a kernel's kind is added to it.
 _HASH_FACTOR = 1_000_003
 # Where times are invented, a window begins this much later for each collective before it.
 _INVENTED_NS_PER_COLLECTIVE = 10**9
@@ -84,7 +89,7 @@ class Messages(Table):
 
 
 def mixed(keys: Array) -> Array:
-    """Scramble integers, so that a sum of the results identifies a set of the keys."""
+    """Hash integers to 40 bits, so that a sum of the results identifies a set of the keys."""
     bits = keys.astype(np.uint64)
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(29)
@@ -121,6 +126,7 @@ def _estimated_times(window: Window, call_ns: Array, is_untimed: Array) -> tuple
 
 
 def _flags(window: Window) -> Array:
+    """Return the flags that follow from each operation's shape, size and pattern."""
     shapes, pattern = window.shapes, window.pattern
     is_reduction = shapes.where(lambda each: each.func in ("AllReduce", "ReduceScatter", "Reduce"))
     of_shape = (
@@ -206,6 +212,7 @@ def _joined(rows: Kernels, begins: Array) -> tuple[Kernels, Messages]:
     """Join the operations of each kernel. `begins` marks the first of each."""
     first, kernel = np.flatnonzero(begins), begins.cumsum() - 1
     kernels = rows.take(begins)
+    # These rows bring a collective or message other than that of their kernel's first row.
     is_further = (rows.collective != kernels.collective[kernel]) & (rows.pattern <= Pattern.PAIR)
     further = rows.take(is_further)
     start_ns = groups.group_min(rows.start_ns, kernel)
@@ -241,7 +248,11 @@ def _call_order(kernels: Kernels) -> Array | slice:
 
 
 def kernels_of(window: Window, family: Array, is_chosen: Array | None) -> tuple[Kernels, Messages]:
-    """Return a window's kernels. `family` has a number for each communicator."""
+    """Return a window's kernels. `family` has a number for each communicator.
+
+    `is_chosen` marks the operations that the user's filters select, or is None if there are no
+    filters. The others stay in the result, with the flag LEFT_OUT.
+    """
     ops, kernels = window.ops, _rows_as_kernels(window, family, is_chosen)
     messages = Messages(kernels.op[:0], kernels.op[:0], np.empty(0, bool))
     # A collective that some rank has not finished belongs to a hang, or to the end of the trace.

@@ -1,4 +1,13 @@
-"""Holds back a job's first kernels, until they show how to number its steps."""
+"""Holds back a job's first kernels, until they show how to number its steps.
+
+Steps come from the *labels* that the job set, if there are any. Otherwise they are inferred from a
+*pattern* in the calls, which counts certain kernels, the *anchors* (see `pattern`). If no pattern
+is found, the job is cut into short intervals.
+
+A *worker* is one rank of the job. Workers that make the same calls form a set, and the pattern is
+looked for in only one of them, its *example*. A kernel's *gap* is the time before it in which its
+rank ran no NCCL kernel.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +23,14 @@ from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.member_index import MemberIndex
 
-# Past this many kernels, the oldest windows are dropped, but for the examples' rows.
+# Past this many kernels, the oldest windows are dropped. Only the examples' rows of them are kept.
 _MAX_HELD_KERNELS = 1_000_000
 # A pattern is trusted once an example has this many kernels, and its rank has used each of its
 # communicators. Until then, what repeats may be only a micro-batch or a start-up call.
 _ENOUGH_KERNELS = 2_000
 # With this many, the search ends in any case.
 _MAX_KERNELS = 12_000
+# Only this many of the largest sets get an example. The others use that of the largest set.
 _MAX_EXAMPLES = 32
 
 
@@ -34,6 +44,8 @@ class Source(str, Enum):
 
 @dataclass(frozen=True)
 class Held:
+    """Holds one window's kernels and gaps, before their steps are numbered."""
+
     kernels: Kernels
     gaps: Gaps
     messages: Messages
@@ -55,7 +67,7 @@ class Decision:
 
 
 class Learner:
-    """Looks for the pattern in one *example* of each set of workers that make the same calls."""
+    """Holds back windows, until it can decide how the job's steps are numbered."""
 
     def __init__(self, index: MemberIndex, stages: Callable[[], Array]) -> None:
         self.held: list[Held] = []
@@ -83,7 +95,9 @@ class Learner:
         if self._has_labels or self._index.is_sampled or n_kernels >= _MAX_KERNELS:
             return self.decide()
         if (is_full or n_kernels >= _ENOUGH_KERNELS) and n_kernels >= self._next_try:
+            # If this search fails, the next one waits for a quarter more kernels.
             self._next_try = n_kernels * 5 // 4
+            # A communicator of all ranks need not have been used.
             is_used = self._is_used | (self._index.n_ranks >= self._index.n_workers)
             if is_used.all() and (decision := self.decide()).source != Source.NONE:
                 return decision
@@ -133,7 +147,12 @@ class Learner:
     def _by_pattern(
         self, found: list[StepPattern | None], example: Array, place: Array
     ) -> ByPattern:
-        """Make the numbering. Workers with no pattern of their own try the commonest."""
+        """Make the numbering, and advance it past the windows that were dropped.
+
+        `found` has each example's pattern, the largest set's first. An example with none takes the
+        first that there is. `example` and `place` give each worker's example, and its index in
+        `found`.
+        """
         commonest = next(filter(None, found))
         numbering = ByPattern([each or commonest for each in found], place)
         n_anchors, n_kernels = np.zeros(len(place), np.int64), self._n_kernels.copy()

@@ -1,4 +1,9 @@
-"""Keeps a job's steps in bounded memory, by sampling them once there are too many."""
+"""Keeps a job's steps in bounded memory, by sampling them once there are too many.
+
+A *cell* holds the sums for one rank in one step. A step's *importance* grows with its duration. Its
+*priority* is its importance divided by a pseudo-random number between 0 and 1. The sample has the
+steps with the highest priorities.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,6 +61,7 @@ class Ledger:
 
     @cached_property
     def _kept(self) -> _Sample:
+        """Join the stored steps whose priority is above the threshold."""
         priority = np.concatenate([each.priority for each in self.samples])
         is_kept = priority > self.threshold
         cells, first = Cells.zeros(int(is_kept.sum()), self.n_workers), 0
@@ -92,8 +98,9 @@ class Ledger:
         usual_ns = max(float(np.median(times.duration_ns)), 1)
         importance = 1 + (times.duration_ns / usual_ns - 1).clip(0) / _SHARE_THAT_DOUBLES_PRIORITY
         importance[max(len(times) - n_sure, 0) :] = np.inf
-        luck = (mixed(times.step + 1) + 1) / 2**40
-        priority, threshold = importance / luck, self.threshold
+        # The hash has 40 bits, so this lies in (0, 1]. A step always gets the same number.
+        uniform = (mixed(times.step + 1) + 1) / 2**40
+        priority, threshold = importance / uniform, self.threshold
         stored = np.concatenate([each.priority for each in self.samples])
         if len(stored) + len(times) > self.max_steps:
             threshold = max(threshold, np.sort(np.append(stored, priority))[-self.max_steps - 1])

@@ -1,6 +1,9 @@
 """Gives each kernel the number of its step, one window after another.
 
 Steps are numbered from 0 in their order, whatever their labels are. Start-up calls get -1.
+
+A *label* is a step number that the job itself set. A *worker* is one rank of the job. In a job with
+no labels, steps are found by counting certain kernels, the *anchors* (see `pattern`).
 """
 
 from collections.abc import Sequence
@@ -15,6 +18,8 @@ from nccl_prof.reader.columns import UNKNOWN, Array
 
 
 class Numbering(Protocol):
+    """Numbers the steps. It must be given the windows in their order."""
+
     # For each worker, the steps with lower numbers are known to be complete.
     n_complete: Array
 
@@ -64,7 +69,10 @@ def shared_labels(kernels: Kernels) -> Array:
 
 
 class ByLabels:
-    """Begins a step wherever a worker's label changes."""
+    """Begins a step wherever a worker's label changes.
+
+    A step counts in `n_complete` as soon as it has begun.
+    """
 
     def __init__(self, n_workers: int) -> None:
         self.n_complete = np.zeros(n_workers, np.int64)
@@ -94,11 +102,12 @@ class ByPattern:
         }
         self.n_complete = np.zeros(n_workers, np.int64)
         self._n_kernels, self._n_anchors, self._step = np.zeros((3, n_workers), np.int64)
-        # The step `n_complete` of each worker begins at this kernel, which may not have come yet.
+        # Each worker's step `_next_step` begins at its kernel `_next_kernel`, which may not have
+        # come yet. Kernels are counted from the worker's first.
         self._next_step, self._next_kernel = np.zeros((2, n_workers), np.int64)
 
     def skip(self, n_kernels: Array, n_anchors: Array) -> None:
-        """Go on as if each worker had already made so many calls."""
+        """Go on as if each worker had already had this many kernels and anchors."""
         self._n_kernels += n_kernels
         self._n_anchors += n_anchors
         self._step += self._steps_ended(np.ones_like(n_anchors), n_anchors - 1)
@@ -108,13 +117,17 @@ class ByPattern:
         return self._of_worker[name].repeat(n_rows)
 
     def anchors(self, kernels: Kernels) -> Array:
+        """Return the rows of the kernels that are anchors of their worker's pattern."""
         n_rows = _rows_per_worker(kernels.worker, len(self._step))
         is_anchor = kernels.kind == self._for_each("kind", n_rows)
         is_anchor &= kernels.bytes >= self._for_each("min_bytes", n_rows)
         return np.flatnonzero(is_anchor & (kernels.bytes <= self._for_each("max_bytes", n_rows)))
 
     def _steps_ended(self, n_rows: Array, anchor: Array) -> Array:
-        """Return how many steps have had their last anchor, once each anchor has come."""
+        """Return, for each anchor, how many steps have had their last anchor by then.
+
+        `anchor` counts each worker's anchors from 0, and each worker has `n_rows` of them.
+        """
         per_step, first = self._of_worker["anchors_per_step"], self._of_worker["first_last_anchor"]
         n_steps: Array = anchor + (per_step - first).repeat(n_rows)
         if (per_step > 1).any():
@@ -131,9 +144,11 @@ class ByPattern:
             kernels.collective.take(anchors), self._pattern.repeat(n_anchors)
         )
         steps = self._steps_ended(n_anchors, _count_events(n_anchors, together, self._n_anchors))
+        # If an anchor is the last of its step, the next step begins at this row.
         rows = anchors + (1 + self._of_worker["n_trailing"]).repeat(n_anchors)
 
         step = np.append(self._step, 0).repeat(np.append(n_new, 1))  # The last row is a spare.
+        # An anchor in an earlier window may have set a step to begin in this one.
         is_due = self._next_kernel >= self._n_kernels
         due_rows = (self._next_kernel + to_row)[is_due]
         self._begin_steps(step, is_due.astype(int), due_rows, self._next_step[is_due], end)
@@ -171,6 +186,8 @@ class ByIntervals:
 
     def number(self, kernels: Kernels) -> Array:
         collective = groups.factorize(kernels.collective)
+        # Take the collectives in the order of their ends, and begin a new interval whenever they
+        # have had as many kernels as there are workers.
         order = np.argsort(groups.group_max(kernels.end_ns, collective), kind="stable")
         sizes = groups.group_count(collective)[order]
         interval = np.empty(len(order), np.int64)

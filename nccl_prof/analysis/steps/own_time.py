@@ -1,4 +1,9 @@
-"""Measures the time that each rank spends between its NCCL kernels."""
+"""Measures the time that each rank spends between its NCCL kernels.
+
+The time before a kernel in which its rank ran no NCCL kernel is that kernel's *gap*. The rank's
+*own time* is its gaps, less any wait for a GPU that it shares with other ranks. A *worker* is one
+rank of the job.
+"""
 
 from dataclasses import dataclass
 

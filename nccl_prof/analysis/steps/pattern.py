@@ -8,6 +8,9 @@ their sizes, by the calls between them, or by the time between them.
 
 The buckets of a large model's backward pass come in a *burst*, between long stretches of other
 calls. They repeat from layer to layer, but a whole burst counts as one reduction.
+
+Kernels have the same *kind* if they play the same part in the job. A *tiny* collective is too small
+to carry gradients. A kernel's *gap* is the time before it in which its rank ran no NCCL kernel.
 """
 
 from dataclasses import dataclass
@@ -17,15 +20,17 @@ import numpy as np
 from nccl_prof.analysis.steps.kernels import Flag, Kernels
 from nccl_prof.reader.columns import Array
 
+# A pattern must repeat at least this many times.
 MIN_STEPS = 3
 # Periods are looked for in this many anchors, and are at most a third as long.
 _MAX_ANCHORS = 3000
+# This many kinds are tried as the anchor in each class: large reductions, large kernels, tiny ones.
 _MAX_KINDS_TRIED = 3
 # A reduction with less than this share of all bytes carries statistics, and no gradients.
 _MIN_BYTES_SHARE = 0.002
-# One that comes only once or twice must have this share.
+# A reduction that comes only once or twice carries gradients if it has this share of the bytes.
 _MIN_GRADIENT_SHARE = 0.02
-# A reduction that is this much smaller than the others of its kind is no anchor.
+# A reduction is no anchor if its size is under this share of the upper quartile of its kind.
 _MIN_SIZE_SHARE = 0.02
 # A burst ends where its kind is absent for this many times as many kernels as it usually is.
 _ABSENCE_FACTOR = 8
@@ -50,6 +55,7 @@ class StepPattern:
     """Says where a rank's steps end: some kernels after every so many anchors."""
 
     kind: int
+    # An anchor's size is within these two limits.
     min_bytes: int
     max_bytes: int
     anchors_per_step: int
@@ -59,7 +65,10 @@ class StepPattern:
 
 
 def _mismatches(values: Array) -> Array:
-    """Return, for each lag from 1, the share of values that differ from the one that far back."""
+    """Return, for each lag from 1, the share of values that differ from the one that far back.
+
+    The list ends early at a lag with no mismatch.
+    """
     values = values[-_MAX_ANCHORS:]
     shares = []
     for lag in range(1, len(values) // MIN_STEPS + 1):
@@ -83,6 +92,7 @@ def _period_of_sizes(sizes: Array) -> int | None:
     shares = _mismatches(sizes)
     if len(shares) == 0 or shares.min() > 1 - _REGULAR_SHARE:
         return None
+    # Take the shortest lag that is nearly as good as the best one.
     return 1 + int(np.argmax(shares <= 1.5 * shares.min() + 2 / len(sizes)))
 
 
@@ -144,6 +154,7 @@ def _anchors_per_step(kernels: Kernels, least_gap_ns: Array, anchors: Array) -> 
         return period
     gap_ns = _between(least_gap_ns, anchors)
     short_ns, long_ns = np.quantile(gap_ns, [0.25, 0.99])
+    # The calls between the anchors do not tell either, so look for a long gap that repeats.
     limit_ns = max(_LONG_GAP_FACTOR * short_ns, (short_ns + long_ns) / 4, _MIN_LONG_GAP_NS)
     return _period_of(gap_ns > limit_ns)
 
@@ -155,7 +166,10 @@ def _best_phase(values: Array, period: int) -> int:
 
 
 def _n_trailing(kernels: Kernels, ends: Array, is_reduction: bool) -> int:
-    """Count the kernels that follow a step's last anchor, and still belong to that step."""
+    """Count the kernels that follow a step's last anchor, and still belong to that step.
+
+    `ends` has the row of each step's last anchor.
+    """
     length = int(np.diff(ends).min())
     after = ends[:-1, None] + np.arange(1, length + 1)
     if is_reduction:
@@ -181,12 +195,19 @@ def _are_steps(kernels: Kernels, least_gap_ns: Array, ends: Array) -> bool:
     # Several calls that repeat with the same sizes are a step, whatever time they take.
     if n_calls > 1 and _mode(_between(kernels.bytes, ends))[1] >= _REGULAR_SHARE:
         return True
+    # Otherwise, neighbouring stretches must take about the same time, not counting waits.
     busy_ns = least_gap_ns + kernels.transfer_ns
     changes = np.abs(np.diff(np.log(np.maximum(_between(busy_ns, ends), 1))))
     return bool(np.median(changes) < _MAX_STEP_CHANGE)
 
 
 def _pattern_of_kind(kernels: Kernels, least_gap_ns: Array, kind: int) -> StepPattern | None:
+    """Return the pattern whose anchors are of this kind, or None if they do not make steps.
+
+    It finds the *period*, which is the number of anchors in a step. Then it finds the *phase*,
+    which says which of those is the last. Last it finds the kernels that follow that anchor in its
+    step, and those that come before the first step.
+    """
     rows = np.flatnonzero(kernels.kind == kind)
     is_reduction = bool(kernels.has(Flag.REDUCTION)[rows[0]])
     min_bytes = int(is_reduction * _MIN_SIZE_SHARE * np.quantile(kernels.bytes[rows], 0.75))
@@ -211,6 +232,7 @@ def _pattern_of_kind(kernels: Kernels, least_gap_ns: Array, kind: int) -> StepPa
         min_bytes = max_bytes = size
         anchors, period, first = rows[kernels.bytes[rows] == size], 1, 0
     else:
+        # If a step's sizes are fixed, the first anchors with other sizes belong to the start-up.
         n_start_up = int(np.isin(kernels.bytes[anchors], sizes).argmax()) if by_size else 0
         n_start_up *= len(np.unique(sizes)) <= period
         # The first step must have all of its anchors.

@@ -1,4 +1,7 @@
-"""Lists every rank's steps, for the `steps` table and for filters on steps that have no labels."""
+"""Lists every rank's steps, for the `steps` table and for filters on steps that have no labels.
+
+A *label* is a step number that the job itself set. A *cell* is one rank's part in one step.
+"""
 
 import numpy as np
 
@@ -24,7 +27,7 @@ def rows_of_cells(cells: Cells, times: StepTimes) -> Columns:
 
 
 class StepCallFinder(StepAccounting):
-    """Is the accumulator that finds the `StepCalls` of a whole trace."""
+    """Finds the times of each rank's first and last call in every step of a trace."""
 
     def __init__(self, index: MemberIndex) -> None:
         super().__init__(index, on_steps=self._keep)
@@ -35,7 +38,7 @@ class StepCallFinder(StepAccounting):
         self._parts.append({name: rows[name] for name in StepCalls.__annotations__})
 
     def step_calls(self) -> StepCalls | None:
-        """Return None if the job has no steps."""
+        """Return the calls of all steps, or None if the job has none. Call this only once."""
         self.result()
         if not self._parts or len((rows := joined(self._parts))["step"]) == 0:
             return None

@@ -1,4 +1,8 @@
-"""Tells which step an operation belongs to, in a job that has no labels."""
+"""Tells which step an operation belongs to, in a job that has no labels.
+
+A *label* is a step number that the job itself set. Without labels, an operation belongs to the
+inferred step between whose first and last call it was made. A *worker* is one rank of the job.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""Sums up a job's steps for a report: how long they take, and where that time goes."""
+"""Sums up a job's steps for a report: how long they take, and where that time goes.
+
+A *family* is a set of communicators that do the same thing for different ranks, such as all
+tensor-parallel ones. A rank's *own time* is the time between its NCCL kernels. Inside a kernel, it
+is *waiting* until the last rank has started, and the rest is *transfer*.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +73,7 @@ class Steps:
 
 
 def _overlapping_families(account: Account) -> Array:
+    """Mark the families whose kernels often run beside compute."""
     family = account.family[account.index.comm[account.excerpt.kernels.member]]
     is_overlapped = account.overlap.runs_beside_compute
     n_families = groups.n_groups(account.family)
@@ -84,7 +90,7 @@ def _bandwidths(
     """Return the bus bandwidth of a family's large transfers, as measured and as expected."""
     usage, index = account.usage, account.index
     n_ranks = int(index.n_ranks[members[0]])
-    beside = index.worker[index.comm == index.comm[members[0]]]
+    comm_workers = index.worker[index.comm == index.comm[members[0]]]
     bus_bytes = took_ns = expected_ns = 0.0
     for use, func in _FUNC_OF_USE.items():
         timed = members[usage.n_untimed[members, use] == 0]
@@ -94,7 +100,7 @@ def _bandwidths(
             bus_bytes += n_bytes * bus_factor(func, n_ranks)
             took_ns += usage.transfer_ns[timed, use].sum()
             if expected is not None:
-                n_hosts = len(np.unique(index.host_number[beside]))
+                n_hosts = len(np.unique(index.host_number[comm_workers]))
                 mean = Transfer(func, round(n_bytes / n_calls), n_hosts, n_ranks)
                 expected_ns += n_calls * expected(mean)
     measured, predicted = (
@@ -106,6 +112,7 @@ def _bandwidths(
 def _families(
     account: Account, worker: int, n_steps: float, expected: ExpectedTime | None
 ) -> list[FamilyTime]:
+    """Return one rank's means per step for each family that it uses, the slowest first."""
     usage, index, rows = account.usage, account.index, []
     of_member, overlaps = account.family[index.comm], _overlapping_families(account)
     for number, family in enumerate(account.shape.families):

@@ -6,11 +6,13 @@ from nccl_prof.analysis.steps.kernels import Flag, Kernels
 from nccl_prof.reader import groups
 from nccl_prof.reader.member_index import MemberIndex
 
-# The driver gives each process 2.3 ms at a time on an H100 or an H200.
+# The driver gives each process 2.3 ms at a time on an H100 or an H200. This is a little more.
 _TIME_SLICE_NS = 2_500_000
-# Ranks that run at the same time end a collective within some tens of microseconds. Between these
-# two limits, it depends on whether they are known to share a GPU.
+# Ranks that run at the same time end a collective within some tens of microseconds. Ranks that are
+# known to share a GPU take turns if their ends are further apart than the first limit. If the trace
+# does not name every GPU, the second limit applies.
 _CONCURRENT_SPREAD_NS, _TAKING_TURNS_SPREAD_NS = 50_000, 300_000
+# The spread needs at least this many collectives, and is measured on a sample of about this size.
 _MIN_COLLECTIVES, _MAX_KERNELS_MEASURED = 3, 20_000
 
 
@@ -30,7 +32,7 @@ def _end_spread_ns(kernels: Kernels) -> int | None:
 def turn_ns(kernels: Kernels, index: MemberIndex) -> int:
     """Return how long a kernel may wait for its turn, or 0 if the ranks do not take turns.
 
-    Processes that share a GPU do, unless NVIDIA's Multi-Process Service runs them together.
+    Processes that share a GPU take turns, unless NVIDIA's Multi-Process Service runs them together.
     """
     n_sharing = 1
     if all(index.gpu_uuid):

@@ -1,4 +1,9 @@
-"""Adds up what each rank does on each communicator, over all steps but the first."""
+"""Adds up what each rank does on each communicator, over all steps but the first.
+
+A *worker* is one rank of the job, and a *member* is one worker in one communicator. A `Use` is a
+class of call, such as a large AllReduce or a tiny collective. *Own time* is the time between a
+rank's NCCL kernels.
+"""
 
 from dataclasses import dataclass
 
@@ -24,6 +29,7 @@ _USE_OF_FUNC: dict[str | None, Use] = {
 
 
 def uses_of_shapes(shapes: ShapeTable) -> Array:
+    """Return the `Use` of each shape (an operation's function, data type and so on)."""
     return np.array([_USE_OF_FUNC.get(shape.func, Use.OTHER) for shape in shapes.all], np.int64)
 
 
@@ -32,7 +38,7 @@ class Usage:
     # These have a row for each member, and a column for each `Use`.
     n_calls: Array
     bytes: Array
-    n_untimed: Array  # The next two include estimates for these.
+    n_untimed: Array  # Calls with no trusted time. The next two include estimates for them.
     waiting_ns: Array
     transfer_ns: Array
     # These have a value for each worker.
@@ -53,13 +59,13 @@ class Usage:
         use[kernels.has(Flag.TINY)] = Use.TINY
         use[kernels.pattern == Pattern.ALL_TO_ALL] = Use.ALL_TO_ALL
         use[kernels.pattern > Pattern.ALL_TO_ALL] = Use.OTHER
-        cell, shape = (kernels.member * len(Use) + use).astype(np.int64), self.n_calls.shape
+        entry, shape = (kernels.member * len(Use) + use).astype(np.int64), self.n_calls.shape
 
         def total(values: Array) -> Array:
-            return groups.group_sum(values, cell, self.n_calls.size).reshape(shape)
+            return groups.group_sum(values, entry, self.n_calls.size).reshape(shape)
 
-        self.n_calls += groups.group_count(cell, self.n_calls.size).reshape(shape)
-        untimed = cell[kernels.has(Flag.UNTIMED)]
+        self.n_calls += groups.group_count(entry, self.n_calls.size).reshape(shape)
+        untimed = entry[kernels.has(Flag.UNTIMED)]
         self.n_untimed += groups.group_count(untimed, self.n_calls.size).reshape(shape)
         self.bytes += total(kernels.bytes)
         waiting_ns = total(kernels.waiting_ns)
