@@ -2,6 +2,9 @@
 
 The *judged* steps are those in which the ranks were compared. They leave out the warm-up, and in a
 long job they are only a sample. `rows` are indexes into the judged steps.
+
+A fault's *onset* is when it began. A fault is *lasting* if it shows in every step of a run of
+steps, and not only now and then.
 """
 
 from dataclasses import dataclass, replace
@@ -28,11 +31,13 @@ _EARLY_STEPS_DIVISOR = 4
 class Onset:
     step: int
     time_ns: int
-    is_from_start: bool
+    is_from_start: bool  # The fault was probably there from the first step that was read.
 
 
 @dataclass(frozen=True)
 class Case:
+    """Holds the results of the analyses that every finding about lost time draws on."""
+
     facts: TraceFacts
     account: Account
     compared: Comparison

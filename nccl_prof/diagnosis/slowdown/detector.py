@@ -1,4 +1,9 @@
-"""Looks for everything that makes a job slow, and says how far the trace could have shown it."""
+"""Looks for everything that makes a job slow, and says how far the trace could have shown it.
+
+It combines three searches: for slow network links, for slow channels, and for time that is lost to
+late ranks or to a change in the whole job. `Coverage` says whether a kind of finding could be
+checked. A *doubt* is a reason why a slow job could look healthy in this trace.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -141,6 +146,7 @@ class Slowdowns(Detector):
         )
 
     def _network_coverage(self, facts: TraceFacts) -> Iterator[Coverage]:
+        """Yield whether channels and links could be checked, and whether any clock is unaligned."""
         if self._has_two_channels:
             yield Coverage(["slow_channel"], True, "slow channels")
         else:

@@ -1,4 +1,10 @@
-"""Gathers the details of a straggler: where it is late, who waits for it, and what its GPU did."""
+"""Gathers the details of a straggler: where it is late, who waits for it, and what its GPU did.
+
+A *suspect* is a possible cause of lost time, with its delays in each step. Its *peers* are the
+ranks that make the same calls. A *victim* is a rank that is late only because it waited for the
+suspect. *Own time* is the time between a rank's NCCL kernels. `cuts_ns` says how much shorter the
+compute before each kernel would be without the suspect.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -36,14 +42,14 @@ class Details:
     delay_ns: int  # The median delay of a late rank in a late step.
     slowdown: float  # Its own time, divided by its peers'.
     data_ratio: float  # The bytes of its all-to-all, divided by its peers'.
-    all_to_all_ns: int
+    all_to_all_ns: int  # Its all-to-alls' transfer time, added up over the steps.
     # These five describe the kind of operation before which it loses most time.
     comm: str
     func: str | None
     lateness_ns: int
-    call_lateness_ns: int
-    is_replay: bool
-    n_by_region: Counter[str | None]
+    call_lateness_ns: int  # How much later than its peers its host made the call.
+    is_replay: bool  # The operation is part of a CUDA graph.
+    n_by_region: Counter[str | None]  # Its late kernels, by the region that the job marked.
     victims: list[int]  # World ranks.
 
 
@@ -86,6 +92,7 @@ def details_of(suspect: Suspect, case: Case) -> Details:
     if len(rows) == 0:
         rows = np.arange(len(kernels))
     kind = groups.factorize(kernels.kind[rows], replay.excerpt.slot[rows])
+    # Describe the place in the step at which it loses most, from the kernels that were late there.
     worst = rows[kind == groups.group_sum(cuts_ns[rows], kind).argmax()]
     worst = worst[cuts_ns[worst] >= min(cuts_ns[worst].max(), MIN_DELAY_NS)]
     first, delay_ns = worst[0], np.median(suspect.delay_ns[is_late])
@@ -110,7 +117,7 @@ def details_of(suspect: Suspect, case: Case) -> Details:
 
 
 class GpuEvidence:
-    """Is the accumulator of what each rank's GPU was doing while others waited for it."""
+    """Collects each rank's GPU metrics while others waited for it, and its GPU's stall samples."""
 
     def __init__(self, index: MemberIndex) -> None:
         self._index, self._metrics, self._stalls = index, MetricMeans(), StallCounts()
@@ -132,6 +139,9 @@ class GpuEvidence:
         return self._metrics.means(workers)
 
     def stalls_outside_nccl(self, workers: list[int]) -> Stalls | None:
+        """Return the stalls sampled in kernels other than NCCL's, on these workers' GPUs."""
         gpu = self._index.gpu
-        beside = set(np.flatnonzero(np.isin(gpu, gpu[workers])).tolist())
-        return next((each for each in self._stalls.stalls(beside) if each.is_nccl is False), None)
+        on_same_gpu = set(np.flatnonzero(np.isin(gpu, gpu[workers])).tolist())
+        return next(
+            (each for each in self._stalls.stalls(on_same_gpu) if each.is_nccl is False), None
+        )

@@ -4,6 +4,9 @@ A slow link is blamed on its sender, as a rule. But a host whose NIC or switch i
 the sends to it, and their senders are healthy. So where the receiver's own sends are about as slow,
 the link is blamed on whichever end has the larger share of slow links, in both directions. Blamed
 hosts that such links join are slow for one reason, such as a switch that they share.
+
+A *link* goes from one *worker* (a rank of the job) to another. A send's *slowdown* is its wait for
+the network, as a percentage of the usual wait.
 """
 
 from collections.abc import Iterator

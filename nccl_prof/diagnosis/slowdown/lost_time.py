@@ -1,4 +1,13 @@
-"""Starts from the time that a job lost, and explains it with findings."""
+"""Starts from the time that a job lost, and explains it with findings.
+
+Each rank's time between NCCL kernels is compared with that of its *peers*, which make the same
+calls. The difference is its *excess*. The excesses are grouped into *suspects*, or possible causes.
+A *replay* then computes how much sooner the job would end without each. Those that cost enough
+become findings, and the rest is *unexplained*.
+
+A *victim* is a rank that looks slow only because it waited for another. A *gap* is the time between
+two NCCL kernels of a rank. The *judged* steps are those in which ranks were compared.
+"""
 
 from dataclasses import dataclass
 
@@ -30,6 +39,7 @@ from nccl_prof.reader.columns import Array
 _MIN_TIMED_SHARE = 0.1
 # A rank may be a victim if it waits longer than its peers by this share of its excess.
 _VICTIM_WAITING_SHARE = 0.25
+# Uneven work is reported only if it shows in this many of the judged steps.
 _MIN_UNEVEN_STEPS = 5
 # The median gaps of healthy ranks differ by less than this.
 _MIN_STEADY_DELAY_NS = 20_000
@@ -71,13 +81,18 @@ def _confirmed(suspects: list[Suspect], replay: Replay) -> list[Suspect]:
 
 
 def _lone_workers(account: Account, compared: Comparison) -> Array:
+    """Return the workers that lack a peer in half their steps, though their stage has others."""
     has_company = np.bincount(account.stage + 1)[account.stage + 1] > 1
     n_steps = compared.cells.is_present.sum(axis=0)
     return np.flatnonzero(has_company & (2 * compared.has_peer.sum(axis=0) <= n_steps))
 
 
 def _shows_imbalance(suspect: Suspect, account: Account) -> bool:
-    """Tell whether delays that move have come often enough. Uneven work needs steps to show in."""
+    """Tell whether the trace is good enough to report pauses or uneven work.
+
+    Pauses need a trace without sampling. Uneven work needs a job with steps, and must show in
+    enough of them.
+    """
     if suspect.pattern == Pattern.PAUSES:
         return not account.index.is_sampled
     return account.source != Source.NONE and len(suspect.late_rows) >= _MIN_UNEVEN_STEPS

@@ -3,6 +3,11 @@
 *Peers* are the ranks of one stage that made the same calls in that step, whether or not they share
 a communicator. The *reference* is what the fast ones among them took in the same step. So variation
 that all ranks share is no fault, and a slow majority does not become the norm.
+
+A rank's *own time* is the time between its NCCL kernels, and its *excess* is that time less the
+reference. A *stage* is a stage of a pipeline, and a *worker* is one rank of the job. Workers that
+usually make the same calls have one *role*. The *judged* steps leave out the warm-up, and in a long
+job they are only a sample.
 """
 
 from dataclasses import dataclass
@@ -22,6 +27,7 @@ MIN_DELAY_NS = 100_000
 MIN_DELAY_SHARE = 0.015
 # One in this many peers may be unusually fast, without making the others look slow.
 _PEERS_PER_FAST_OUTLIER = 8
+# A fast rank's mean may exceed that of the fastest ones by this many standard errors, as noise.
 _STANDARD_ERRORS = 3
 # A rank's worst tenth of steps does not decide whether it is among the fast.
 _USUAL_QUANTILE = 0.9
@@ -40,10 +46,11 @@ def _median_where(values: Array, group: Array, is_used: Array) -> tuple[Array, A
 
 
 def reference_of(values: Array, step: Array, work: Array, is_fast: Array) -> Array:
-    """Return what each value should have been. Rows with the same `work` are peers.
+    """Return what each value should have been: the median of the fast peers in its step.
 
-    With fewer than three fast peers there is no majority, and so the usual value over all steps
-    breaks the tie. A row with no peer is held against that usual value, scaled as the others are.
+    Rows with the same `work` are peers. With fewer than three fast peers there is no majority, and
+    so the usual value over all steps breaks the tie. A row with no peer gets that usual value,
+    scaled by how much longer than usual the rows of its step are.
     """
     peers = groups.factorize(step, work)
     median, n_fast = _median_where(values, peers, is_fast)
@@ -51,7 +58,8 @@ def reference_of(values: Array, step: Array, work: Array, is_fast: Array) -> Arr
         reference: Array = median[peers]
         return reference
     usual, n_usual = _median_where(values, work, is_fast)
-    # A fault that lasts for most of the job must not become the usual value.
+    # A fault that lasts for most of the job must not become the usual value. So that value is at
+    # most the median of the first third of the steps.
     early, n_early = _median_where(
         values, work, is_fast & (3 * step <= 2 * step.min() + step.max())
     )
@@ -75,7 +83,7 @@ class Comparison:
     cells: Cells
     times: StepTimes
     weight: Array  # By step: how many of the job's steps it stands for.
-    n_warm_up: int
+    n_warm_up: int  # So many steps were left out at the start.
     reference_ns: Array
     excess_ns: Array  # Own time, less the reference.
     host_excess_ns: Array  # The same, for the time before the host had made its calls.
@@ -96,6 +104,7 @@ class Comparison:
 
 
 def _first_judged_row(account: Account) -> int:
+    """Return the row of the first step after the warm-up, or the row count if there is none."""
     times, cells = account.ledger.times, account.ledger.cells
     # Waiting is left out, so that one rank's stall does not pass for warm-up.
     busy_ns = cells.median(cells.own_ns + cells.transfer_ns)
@@ -111,7 +120,11 @@ def _by_role(values: Array, role: Array, is_used: Array) -> Array:
 
 
 def _fast_workers(deviation_ns: Array, role: Array, least_ns: Array) -> Array:
-    """Mark the fastest consistent group in each role."""
+    """Mark the workers that are about as fast as the fastest ones in their role.
+
+    `deviation_ns` has each worker's own time in each step, less that of a fast peer. The standard
+    is not the very fastest worker if the role has many, since that one may be an outlier.
+    """
     n_steps, everyone = len(deviation_ns), role >= 0
     cap_ns = np.sort(deviation_ns, axis=0)[int(_USUAL_QUANTILE * (n_steps - 1))]
     mean_ns = np.minimum(deviation_ns, cap_ns).mean(axis=0)

@@ -1,4 +1,8 @@
-"""Writes the findings that blame no machine: a slow stage, an imbalance and a slowdown."""
+"""Writes the findings that blame no machine: a slow stage, an imbalance and a slowdown.
+
+A *slow stage* is a pipeline stage with more work than the others. In an *imbalance*, the late rank
+keeps changing. In a *slowdown*, all ranks' steps became longer at some point.
+"""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""Tests whether one rank, channel or link goes wrong more often than the others."""
+"""Tests whether one rank, channel or link goes wrong more often than the others.
+
+A *trial* is one chance to go wrong, such as a step or a collective. An *event* is a trial that did.
+"""
 
 import numpy as np
 
@@ -28,7 +31,10 @@ def is_unlikely(n_events: Array, n_trials: Array | int, rate: Array | float, n_t
 
 
 def is_outlier(n_events: Array, n_chances: Array, is_severe: Array) -> Array:
-    """Mark those whose rate of events is far above the median rate. `n_chances` counts trials."""
+    """Mark those whose rate of events is far above the median rate. `n_chances` counts trials.
+
+    `is_severe` marks those that the caller thinks bad enough to need no test of significance.
+    """
     tried = n_chances > 0
     if not tried.any():
         return tried

@@ -2,6 +2,9 @@
 
 A *lane* here is one channel of one communicator. Its key packs the two into one integer.
 A channel's *lag* is how long after the mean of the operation's other channels it ended.
+
+A *chance* is a collective that ran on a lane, and so could have shown a lag there. A *worker* is
+one rank of the job, and a *member* is one worker in one communicator.
 """
 
 from collections import defaultdict
@@ -36,6 +39,7 @@ _TAKING_TURNS_NS = 300_000
 _TAKING_TURNS_FACTOR = 3
 # A finding names a rank unless another saw the channel lag over this many times as often.
 _MAX_COUNT_RATIO = 4
+# A channel's number is stored in one byte.
 _LANES_PER_COMM = 256
 _MILLION = 10**6
 

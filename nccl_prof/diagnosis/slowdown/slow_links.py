@@ -40,8 +40,10 @@ NETWORK_HINT = (
 # this many, are this many times faster than the median link, they set the usual wait.
 _MIN_FAST_LINKS = 4
 _FAST_LINKS_FACTOR = 2
-# A link is then slow if it is so in this share of its turns, and the fast links are fast as often.
+# However many links are slow, one is reported if it is slow in this share of its turns, and enough
+# other links are fast in this share of theirs.
 _STEADY_SHARE = 0.9
+# If transfers were recorded for under this share of the run, a finding says what its cost covers.
 _MOSTLY_WATCHED_SHARE = 0.5
 _MAX_NAMED_HOSTS = 16
 # Each of these columns counts the turns in which most sends were over a multiple of the threshold.
@@ -61,7 +63,7 @@ _SLOW_SEND_COLUMNS = [
 
 
 def _timed_sends(window: Window, only: Condition) -> Columns:
-    """Return the chosen operations' finished sends, each with its wait for one step."""
+    """Return the chosen operations' finished sends, each with its mean wait for one step."""
     index, sends = window.index, window.details["transfers"]
     is_usable = (sends["is_send"] == 1) & (sends["steps_done"] > 0) & (sends["bytes"] > 0)
     is_usable &= (sends["net_wait_ns"] != UNKNOWN) & (sends["end_ns"] != UNKNOWN)
@@ -160,6 +162,7 @@ class Links:
 
         is_slow = sends["wait_ns"] > threshold_ns
         slow = rows_of(sends, is_slow)
+        # The shortest duration is that of the rank that came last, which waited for no other.
         transfer_ns = groups.group_min(window.ops.duration_ns, window.collective)
         transfer_ns[transfer_ns == groups.HIGHEST] = 0
         # Steps overlap, so their waits may add up to more than the collective took.

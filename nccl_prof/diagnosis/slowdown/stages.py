@@ -1,4 +1,10 @@
-"""Finds the stages of a pipeline that have more work than the others."""
+"""Finds the stages of a pipeline that have more work than the others.
+
+A stage's *work* in a step is the time that its fast ranks spend between NCCL kernels (their
+*gaps*), plus any work of the host that the gaps do not show. The *fast* ranks are those that are
+about as fast as the fastest that make the same calls, so that one straggler does not make a slow
+stage.
+"""
 
 import numpy as np
 

@@ -1,4 +1,10 @@
-"""Writes the finding for a straggler."""
+"""Writes the finding for a straggler.
+
+A *straggler* is a rank, or a group of ranks, that makes the others wait. Its *peers* make the same
+calls, and its *victims* are late only because they wait for it. A delay is *lasting* if it shows in
+every step of a run of steps. The *judged* steps are those in which the ranks were compared. To
+*drain* a host is to take it out of service.
+"""
 
 from dataclasses import replace
 
@@ -14,8 +20,8 @@ from nccl_prof.diagnosis.slowdown.costs import Costed
 from nccl_prof.diagnosis.slowdown.evidence import Details, GpuEvidence, details_of
 from nccl_prof.diagnosis.slowdown.suspects import Suspect, cause_of
 
-# A rank has been given more work if it moves the first share more data than its peers. The second
-# share is enough if it explains half of the rank's extra time.
+# A rank has been given more work if its all-to-all data exceeds its peers' by _MUCH_MORE_DATA.
+# _MIN_MORE_DATA is enough if the data grew by at least half as large a share as its time did.
 _MUCH_MORE_DATA, _MIN_MORE_DATA = 0.2, 0.05
 # The judged steps reach the trace's end if they stop this many steps, or this share, before it.
 _STEPS_AT_END, _SHARE_AT_END = 3, 0.05
@@ -57,7 +63,10 @@ def _how_often(case: Case, details: Details, n_late: int, n_chances: int) -> str
 
 
 def _is_still_slow(case: Case, suspect: Suspect) -> bool:
-    """Tell whether a lasting delay goes on to the end of the trace, and not only of a filter's."""
+    """Tell whether a lasting delay goes on to the end of the trace.
+
+    A filter may end the judged steps earlier, and then that is not known.
+    """
     times, delay_ns = case.compared.times, suspect.worst_ns
     if not suspect.is_lasting or 2 * delay_ns[-2:].max() < np.median(delay_ns[suspect.late_rows]):
         return False
@@ -69,7 +78,11 @@ def _is_still_slow(case: Case, suspect: Suspect) -> bool:
 
 
 def _action(case: Case, suspect: Suspect, cause: str, details: Details) -> Action:
-    """Advise draining only for a minority of GPUs that stay slow, and only from sound data."""
+    """Choose what to advise: to rebalance the work, to drain the host, or to investigate.
+
+    Draining is advised only if the GPUs are the cause, they are at most half of their peers, they
+    are still slow, and the trace is complete and undamaged.
+    """
     more_data, more_time = details.data_ratio - 1, details.slowdown - 1
     if more_data >= min(_MUCH_MORE_DATA, max(more_time / 2, _MIN_MORE_DATA)):
         return Action.REBALANCE
@@ -99,6 +112,7 @@ def _with_gpu_evidence(finding: Finding, gpu: GpuEvidence, workers: list[int]) -
 
 
 def _with_range(finding: Finding, certain_share: float) -> Finding:
+    """Add a lower bound for the cost, if much of the cost is only an estimate."""
     if certain_share >= _MIN_CERTAIN_SHARE:
         return finding
     least_ns = round(certain_share * (finding.cost_ns or 0))

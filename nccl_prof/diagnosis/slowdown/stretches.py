@@ -1,4 +1,7 @@
-"""Finds the run of steps in which a series is higher than it should be."""
+"""Finds the run of steps in which a series is higher than it should be.
+
+A *series* is a column of values, one for each step. A *stretch* is a run of consecutive steps.
+"""
 
 from dataclasses import dataclass
 
@@ -32,6 +35,7 @@ class Stretches(Table):
 def noise_of(deviations: Array) -> Array:
     """Estimate each column's standard deviation. A quarter of its values may be outliers."""
     n_steps = len(deviations)
+    # Three quarters of a normal distribution lie within 1.15 standard deviations of its mean.
     sigma: Array = np.sort(np.abs(deviations), axis=0)[(3 * n_steps - 1) // 4] / 1.15
     return sigma
 
@@ -45,6 +49,7 @@ def _largest_sums(values: Array) -> tuple[Array, Array]:
 
 
 def _medians(values: Array, first: Array, end: Array) -> Array:
+    """Return each column's median from row `first` up to row `end`, or 0 if that is empty."""
     step = np.arange(len(values))[:, None]
     ordered = np.sort(np.where((step >= first) & (step < end), values, np.inf), axis=0)
     middle = ordered[((end - first - 1) // 2).clip(0), np.arange(len(first))]
@@ -53,14 +58,17 @@ def _medians(values: Array, first: Array, end: Array) -> Array:
 
 def significance_needed(n_values: int) -> float:
     """Return the number of standard errors that a stretch among so many values must reach."""
+    # The largest of n values of normal noise is about sqrt(2 ln n) standard deviations.
     return float(np.sqrt(2 * np.log(max(n_values, 2))) + _MARGIN_SIGMAS)
 
 
 def find_stretches(values: Array, sigma: Array, least: Array) -> Stretches:
-    """Find where each column lies above 0. A level below `least` does not count.
+    """Find one stretch in each column whose *level*, or median, is above `least`.
 
     The stretch with the largest sum of (value - level / 2) is the likeliest place for a shift by
     that level. A first search assumes the smallest level, and a second uses the one that it found.
+
+    `sigma` is the standard deviation of each column's noise.
     """
     level = np.maximum(least, sigma / 2)
     for _ in range(2):

@@ -110,6 +110,7 @@ def _are_often_late(delay_ns: Array, weight: Array) -> Array:
     is_other: Array = 2 * n_delays <= n_delays.max()
     if not is_other.any():
         return is_other
+    # The added 1 and 2 keep the rate from being 0 or 1.
     rate = (n_delays[is_other].sum() + 1) / (n_steps * is_other.sum() + 2)
     is_often: Array = is_unlikely(n_delays, n_steps, rate, len(total_ns)) & (n_delays >= MIN_EVENTS)
     is_often &= total_ns > _OUTLIER_FACTOR * total_ns[is_other].mean()
