@@ -1,4 +1,11 @@
-"""Deals a trace's streams out among the ranks of a team, which may each see only some files."""
+"""Divides a trace's files among the MPI ranks that read it, which may each see only some files.
+
+A *stream* is one recorded process's series of files, and a *part* is the piece of one file that is
+to be read. Each stream is read by one MPI rank, its *owner*. That is a rank that sees as much of
+the stream as any, and the parts that it cannot see are copied to it.
+
+A *view* is a set of MPI ranks that see the same files.
+"""
 
 import hashlib
 import heapq
@@ -12,6 +19,7 @@ from nccl_base.team import Team
 from nccl_prof.reader.files import Listing, Part, first_part, list_streams, read_bytes, trace_files
 from nccl_prof.reader.workspace import Workspace
 
+# A file is sent in pieces of this size, so that it is never in memory whole.
 _COPY_BYTES = 64 << 20
 
 
@@ -21,21 +29,23 @@ class Dealer:
     def __init__(self, team: Team, names: list[str]) -> None:
         digest = hashlib.sha256(os.fsencode("\0".join(names))).digest()
         digests = team.allgather(digest)
-        # Ranks that see the same files form a view, which is named for the first of them.
+        # A view has the number of its first rank.
         first = {each: rank for rank, each in reversed(list(enumerate(digests)))}
         self.view_of = [first[each] for each in digests]
-        self.views: dict[str, list[int]] = {}  # By file.
+        self.views: dict[str, list[int]] = {}  # For each file, the views that have it.
         for view, seen in enumerate(team.allgather(names if first[digest] == team.rank else [])):
             for name in seen:
                 self.views.setdefault(name, []).append(view)
         self.start_again()
 
     def start_again(self) -> None:
+        """Set every rank's load to 0. Each view has a heap of (load, rank)."""
         self._loads: dict[int, list[tuple[int, int]]] = {}
         for rank, view in enumerate(self.view_of):
             self._loads.setdefault(view, []).append((0, rank))
 
     def deal(self, views: Iterable[int], weight: int) -> int:
+        """Give work of this weight to the least loaded rank in these views. Return that rank."""
         loads = min((self._loads[view] for view in views), key=lambda heap: heap[0])
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + weight, rank))
@@ -43,7 +53,10 @@ class Dealer:
 
 
 def _copy(wanted: list[tuple[Part, int, int]], work: Workspace) -> dict[Part, Part]:
-    """Copy each part from the first rank named to the second, and return this rank's copies."""
+    """Copy parts between MPI ranks, and return this rank's copy of each part that it received.
+
+    `wanted` has each part, the rank that can read it, and the rank that needs it.
+    """
     team, copies = work.team, {}
     for number, (part, holder, owner) in enumerate(wanted):
         if team.rank == owner:
@@ -63,6 +76,7 @@ def share_out(path: Path, work: Workspace) -> tuple[Listing, list[int]]:
     """Return the streams that this rank is to read, and each one's place among all streams."""
     team, root = work.team, path.parent if path.is_file() else path
     dealer = Dealer(team, [str(file.relative_to(root)) for file in trace_files(path)])
+    # First, one rank reads the beginning of each file, so that all can list the streams.
     readers = {name: dealer.deal(views, 1) for name, views in dealer.views.items()}
     heads = {}
     for name in (name for name, reader in readers.items() if reader == team.rank):
@@ -77,6 +91,7 @@ def share_out(path: Path, work: Workspace) -> tuple[Listing, list[int]]:
 
     listing = list_streams(path, first=first, files=sorted(known))
     dealer.start_again()
+    # Then each stream gets an owner, with the load measured in bytes.
     places, lacking = [], []
     for place, parts in enumerate(listing.streams):
         names = [str(part.path.relative_to(root)) for part in parts]

@@ -1,4 +1,9 @@
-"""Defines the rows that the reader makes: operations, their channels, and the rarer records."""
+"""Defines the rows that the reader makes: operations, their channels, and the rarer records.
+
+A *member* is one rank of one communicator. A *shape* holds what many operations have in common,
+such as their function and data type. The *timeline* is the common clock of all hosts. The rarer
+records, such as network transfers, are called *details*.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -36,10 +41,10 @@ class Suspicion(Code):
     """Says why a channel's times are not those of its operation. See docs/reference/timing.md."""
 
     NONE = 0
-    SHIFT = 1
-    OVERRUN = 2
-    INVALID = 3
-    REPAIRED_SHIFT = 4
+    SHIFT = 1  # NCCL reported the times of an earlier operation.
+    OVERRUN = 2  # NCCL reported the times of a later operation.
+    INVALID = 3  # The times are impossible, such as an end before the start.
+    REPAIRED_SHIFT = 4  # It was shifted, and its true times were found in a later report.
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,11 @@ class Ops(Table):
     state: Array
     enqueued: Array
     n_channels: Array
-    n_channels_left_out: Array
+    n_channels_left_out: Array  # So many of its channels did not count toward its time.
     lowest_channel: Array
     end_spread_ns: Array  # From the end of its first channel to that of its last.
     first_channel: Array  # The row of `RawChannels` at which its channels begin.
-    channel_offset_ns: Array  # What puts those rows on the timeline, or UNKNOWN.
+    channel_offset_ns: Array  # Adding this puts those rows on the timeline. It may be UNKNOWN.
     channel_timing: Array  # The `Timing` of those of them that are trusted.
 
     @property
@@ -162,7 +167,8 @@ class Batch:
     """Holds some operations, with their channels and the rarer records that came with them."""
 
     ops: Ops
-    # These count as one table. They are not joined, since most of their rows are never looked at.
+    # `ops.first_channel` counts rows as if these were one table. They are not joined, since most of
+    # their rows are never looked at.
     raw_channels: list[RawChannels]
     # These are by the name of their SQL table. A table with no rows may be missing.
     details: dict[str, Columns] = field(default_factory=dict)
@@ -174,6 +180,7 @@ class Batch:
         return cls(ops, [RawChannels(times, times, codes, codes)])
 
     def _raw_channels_of(self, rows: Array | slice) -> RawChannels:
+        """Copy the channels of the operations in these rows into one table."""
         first, length = self.ops.first_channel[rows], self.ops.n_channels[rows].astype(np.int64)
         starts = np.cumsum([0, *map(len, self.raw_channels[:-1])])
         source = np.searchsorted(starts, first, "right") - 1
@@ -231,6 +238,7 @@ class MergedBatches:
         return self._runs.join([table(*(getattr(ops, n) for n in names)) for ops in self._ops])
 
     def ops(self, is_wanted: Array) -> Ops:
+        """Return the operations that `is_wanted` marks. It has a value for each merged row."""
         return self._runs.keeping(is_wanted).join(self._ops)
 
     def whole(self) -> Batch:
