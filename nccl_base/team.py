@@ -1,6 +1,10 @@
 """Lets the processes that analyse a trace together exchange values: one alone, or MPI ranks.
 
 Every rank runs the same code, and so makes the same calls here in the same order.
+
+If one rank fails, the others must not wait for it for ever. So inside `together`, a rank that fails
+sends its error in one last `allgather`. The others receive it at their next exchange, and raise it
+too.
 """
 
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ OUT_OF_MEMORY = "out of memory. Change --memory-limit, or open only the trace's 
 
 
 class ToldElsewhereError(Error):
-    """Rank 0 has the same error, and prints it."""
+    """Ends an MPI rank other than 0. Rank 0 has the same error, and prints it."""
 
 
 class Team:
@@ -30,7 +34,7 @@ class Team:
         return [value]
 
     def alltoall(self, values: list[_T]) -> list[_T]:
-        """Give each rank its value, and return what each gave to this one."""
+        """Send `values[r]` to each rank r, and return what each rank sent to this one."""
         return values
 
     def gather(self, value: _T, root: int) -> list[_T]:
@@ -46,16 +50,21 @@ class Team:
 
 @dataclass(frozen=True)
 class _Failure:
-    """Is what a rank that has failed sends in place of its next value."""
+    """Carries the error of a rank that has failed, which sends this in place of its next value."""
 
     message: str
 
 
 class _OtherRankError(Exception):
-    """Says that another rank failed. It is not an Error, so no handler on the way out takes it."""
+    """Says that another rank failed.
+
+    It is not an `Error`, so that no `except Error` catches it before it reaches `together`.
+    """
 
 
 class MpiTeam(Team):
+    """Exchanges values among all the ranks of the MPI job."""
+
     def __init__(self) -> None:
         world = mpi.world("--mpi")
         from mpi4py.util import pkl5

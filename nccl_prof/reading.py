@@ -2,6 +2,10 @@
 
 A small trace is read once, and its windows are kept. A large one is read again for each question,
 so that memory does not grow with its length.
+
+A *window* holds all ranks' operations for a stretch of the job. An *accumulator* is an analysis
+that is fed one window after another. A *pass* reads all windows once. The first pass also gathers
+the *facts*, which are what every report needs to know of a trace.
 """
 
 from __future__ import annotations
@@ -35,7 +39,7 @@ if TYPE_CHECKING:
     from nccl_prof.sql.database import Database
 
 _Result = TypeVar("_Result")
-# Windows take up to this much memory for a byte of file, and their SQL tables as much again.
+# Windows take up to this many bytes of memory for each byte of file. Their SQL tables take as many.
 BYTES_PER_FILE_BYTE = 16
 
 
@@ -46,7 +50,10 @@ def stretch_to_read(
     run: int | None,
     work: Workspace,
 ) -> tuple[int | None, int | None]:
-    """Return two times in nanoseconds from the run's start. Only a wall clock needs the files."""
+    """Convert `since` and `until` to nanoseconds from the run's start. None means no limit.
+
+    The files are opened only if one of them is a wall-clock time.
+    """
 
     @cache
     def run_unix_ns() -> tuple[int, int]:
@@ -102,7 +109,7 @@ class Reading:
         return self.read()
 
     def read(self, *accumulators: Accumulator[Any]) -> TraceFacts:
-        """Feed every window to the accumulators."""
+        """Feed every window to the accumulators, and return the facts."""
         if self._facts is None or accumulators:
             with self._pass() as (windows, of_facts):
                 accumulate(windows, [*of_facts, *accumulators], self.work.team)
@@ -113,9 +120,13 @@ class Reading:
     def _pass(
         self, owner: int | None = None
     ) -> Iterator[tuple[Iterator[Window | None], list[Accumulator[Any]]]]:
-        """Give the windows for one pass, and the accumulators that must see them too."""
+        """Give the windows for one pass, and the accumulators that must see them too.
+
+        Under MPI, all windows go to the rank `owner`. If that is None, the ranks take them in turn.
+        """
         if self._kept is not None:
-            # A copy drops the columns that an analysis works out, and does not keep them for ever.
+            # A window caches the columns that an analysis derives. Yielding a copy lets those be
+            # freed afterwards.
             yield (replace(window) for window in self._kept), []
             return
         pipeline = Pipeline(self.survey, self.index, self.work)
@@ -139,6 +150,7 @@ class Reading:
 
     @cached_property
     def inferred_steps(self) -> StepCalls | None:
+        """Return when each rank made each step's calls, or None if the job has no steps."""
         self.read(finder := StepCallFinder(self.index))
         return finder.step_calls()
 

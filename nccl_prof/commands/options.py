@@ -124,7 +124,7 @@ def read_trace(
     since: str | None = None,
     until: str | None = None,
 ) -> nccl_prof.Trace:
-    """Open a trace for a command. With `since` or `until`, little more than that stretch is read.
+    """Open a trace for a command. With `since` or `until`, little outside those times is read.
 
     Under MPI, only rank 0 prints to stdout from here on.
     """

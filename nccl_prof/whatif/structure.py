@@ -1,4 +1,13 @@
-"""Tells the simulator what the profiler has worked out about a job: its steps, roles and stages."""
+"""Tells the simulator what the profiler has worked out about a job: its steps, roles and stages.
+
+A *recording* is the trace in the simulator's form. The *account* is the profiler's analysis of the
+steps, and its *excerpt* has a row for each NCCL kernel. A kernel's *gap* is the time before it in
+which its rank ran no NCCL kernel, and its *slot* is its place in a step. A *label* is a step number
+that the job itself set.
+
+A *family* is a set of communicators that do the same thing for different ranks, and its *role* is
+what they do, such as tensor parallelism. A *stage* is a stage of a pipeline.
+"""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +25,8 @@ from nccl_sim import limits
 from nccl_sim.engine.program import NONE
 from nccl_sim.engine.recording import JobStructure, RecordedFamily, Recording, Role
 
-# The reader names a communicator by its ranks, or adds them to a name that is not unique.
+# The reader names a communicator by its ranks, or adds them to a name that is not unique. This
+# matches that addition, so that removing it leaves the name that the job gave.
 _ADDED_TO_NAME = re.compile(r"((^|:)(world|r\d[\d,/-]*|r\d+\.\.\d+~\w+))?(#\d+)?$")
 # Overlap is told from how gaps vary. Less than this is only the GPU timer's steps of 32 ns.
 _MIN_GAP_NOISE_NS = 100
@@ -34,7 +44,7 @@ class StructuredJob:
 
 
 def _labels(account: Account, n_steps: int) -> Array | None:
-    """Return each step's label, if a fault's schedule can count by them."""
+    """Return each step's label, or None unless they rise and are in the simulator's range."""
     step, label = account.excerpt.step, account.excerpt.kernels.label
     labels = groups.group_max(label[step >= 0], step[step >= 0], n_steps)[:n_steps]
     is_rising = (np.diff(labels) > 0).all()
@@ -42,7 +52,11 @@ def _labels(account: Account, n_steps: int) -> Array | None:
 
 
 def _kernel_of_each_op(account: Account, recording: Recording) -> Array:
-    """Return each operation's row in the excerpt, or NONE. An excerpt lists a kernel's first."""
+    """Return the excerpt's row of each operation's kernel, or NONE.
+
+    The excerpt names only the first operation of each kernel. So this takes the last kernel that
+    begins at or before the operation, and checks that it is on the same rank.
+    """
     kernels, ops = account.excerpt.kernels, recording.ops
     order = np.argsort(kernels.op)
     kernel = order[(np.searchsorted(kernels.op[order], ops["op"], "right") - 1).clip(0)]
@@ -79,7 +93,7 @@ def _families(account: Account, recording: Recording) -> tuple[RecordedFamily, .
 
 
 def _hosts(account: Account, node: Array) -> list[str]:
-    """Return each node's host, unless some node has none of its own."""
+    """Return each node's host name, or an empty list unless every node has a name of its own."""
     index = account.index
     hosts = dict(zip(node[index.world_rank].tolist(), index.host, strict=True))
     is_named = len(set(hosts.values()) - {""}) == node.max() + 1
