@@ -18,7 +18,7 @@ import numpy as np
 from nccl_prof.analysis.steps.kernels import Flag, Kernels, Messages
 from nccl_prof.analysis.steps.numbering import ByIntervals, ByLabels, ByPattern, Numbering
 from nccl_prof.analysis.steps.own_time import Gaps
-from nccl_prof.analysis.steps.pattern import StepPattern, find_pattern
+from nccl_prof.analysis.steps.pattern import StepPattern, find_patterns
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import UNKNOWN, Array
 from nccl_prof.reader.member_index import MemberIndex
@@ -135,10 +135,10 @@ class Learner:
             least_gap_ns = np.concatenate([part[1] for part in parts])
             # A kernel on another stream may run much later than its call, and so in a later window.
             order = np.argsort(kernels.call_ns, kind="stable")
-            found = [
-                find_pattern(kernels.take(rows), least_gap_ns[rows])
-                for rows in (order[kernels.worker[order] == worker] for worker in examples)
-            ]
+            rows = [order[kernels.worker[order] == worker] for worker in examples]
+            found = find_patterns(
+                list(map(kernels.take, rows)), [least_gap_ns[own] for own in rows]
+            )
             has_pattern = np.array([each is not None for each in found])
             if 2 * has_pattern[place].sum() > n_workers:
                 return Decision(Source.INFERRED, self._by_pattern(found, examples[place], place))

@@ -45,6 +45,8 @@ _MAX_MISMATCHES_LEFT = 0.25
 # The gap between steps is at least this many times those within a step of equal calls.
 _LONG_GAP_FACTOR = 1.5
 _MIN_LONG_GAP_NS = 100_000
+# Workers agree on the step if none counts this many times as many steps as another, and one more.
+_MAX_STEP_COUNT_RATIO = 1.5
 # One step's time differs from the next one's by less than this, as a logarithm. For requests that
 # arrive at random, as at a server, the figure is about 1.1.
 _MAX_STEP_CHANGE = 0.5
@@ -278,7 +280,7 @@ def _is_too_short(kernels: Kernels, is_reduction: Array) -> bool:
     return bool(((counts < MIN_STEPS) & (n_bytes > _MIN_GRADIENT_SHARE * n_bytes.sum())).any())
 
 
-def find_pattern(kernels: Kernels, least_gap_ns: Array) -> StepPattern | None:
+def _find_pattern(kernels: Kernels, least_gap_ns: Array) -> StepPattern | None:
     """Return the pattern of one worker's kernels, or None if they do not repeat.
 
     `least_gap_ns` is the shortest gap of any rank before each collective. A rank that stalls at
@@ -294,3 +296,33 @@ def find_pattern(kernels: Kernels, least_gap_ns: Array) -> StepPattern | None:
                 return pattern
             tried.add(kind)
     return None
+
+
+def _agree(patterns: list[StepPattern | None], workers: list[Kernels]) -> bool:
+    """Tell whether the workers that have a pattern count about the same number of steps."""
+    n_steps = [
+        np.count_nonzero(
+            (own.kind == each.kind) & (own.bytes >= each.min_bytes) & (own.bytes <= each.max_bytes)
+        )
+        / each.anchors_per_step
+        for each, own in zip(patterns, workers, strict=True)
+        if each is not None
+    ]
+    return bool(n_steps and max(n_steps) < _MAX_STEP_COUNT_RATIO * min(n_steps) + 1)
+
+
+def find_patterns(workers: list[Kernels], least_gaps_ns: list[Array]) -> list[StepPattern | None]:
+    """Return the pattern of each of some workers, from their kernels in one stretch of the job.
+
+    The gap before a send or a receive is one rank's alone. If that rank stalls at regular times, it
+    seems to have longer steps than the others. The patterns are then found without those gaps.
+    """
+    found = list(map(_find_pattern, workers, least_gaps_ns))
+    if _agree(found, workers) or not any(own.has(Flag.PAIR).any() for own in workers):
+        return found
+    without = [
+        _find_pattern(own, gap_ns * ~own.has(Flag.PAIR))
+        for own, gap_ns in zip(workers, least_gaps_ns, strict=True)
+    ]
+    loses_none = all(new or not old for new, old in zip(without, found, strict=True))
+    return without if loses_none and _agree(without, workers) else found

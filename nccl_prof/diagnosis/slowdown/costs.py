@@ -32,6 +32,8 @@ _MIN_MASKED_SHARE, _MASKED_JITTER_FACTOR = 0.02, 2
 _MAX_SHARE_OF_WORK, _MAX_DELAY_RATIO = 0.5, 2
 # It must also be late in no more than this share of the steps.
 _MAX_SHARE_OF_STEPS = 0.25
+# A slow stretch may be bad luck only if at least this many usual steps follow it.
+_MIN_STEPS_AFTER_LUCK = 2
 # A replay takes some milliseconds, so only this many of the costliest suspects are replayed. The
 # others are taken to cost their whole delay.
 _MAX_REPLAYED = 8
@@ -155,7 +157,7 @@ def _is_part_of(work: Costed, other: Costed) -> bool:
     delay_ns, long_ns = np.median(suspect.worst_ns[rows]), np.quantile(work.suspect.worst_ns, 0.75)
     if suspect.is_lasting:
         # Among many ranks, one has a run of bad luck. It ends, and the others are often as late.
-        has_ended = rows[-1] < n_steps - 1
+        has_ended = rows[-1] < n_steps - _MIN_STEPS_AFTER_LUCK
         return bool(has_ended and other.cost_ns < work.cost_ns and delay_ns < long_ns)
     is_rare = len(rows) <= _MAX_SHARE_OF_STEPS * n_steps
     is_cheap = other.cost_ns < _MAX_SHARE_OF_WORK * work.cost_ns

@@ -265,3 +265,18 @@ def test_delays_too_short_to_name_still_deny_the_all_clear(tmp_path, factor):
     # The whole delay is counted, though the healthy job's own jitter would have hidden some of it.
     delay_share = 50 * 16 * 50_000 * (factor - 1) / slow.duration_ns
     assert diagnosis.unexplained_share == pytest.approx(delay_share, rel=0.15)
+
+
+@pytest.mark.parametrize("rank", range(4))
+@pytest.mark.quick(1)
+def test_a_stall_that_repeats_in_one_stage_is_not_that_stages_step(tmp_path, rank):
+    """The pipeline has one micro-batch, so all its sends look alike."""
+    steps = []
+    for stage in range(4):
+        receive = [Step(op="Recv", comm="pp", shift=-1, bytes="4MiB")] if stage > 0 else []
+        send = [Step(op="Send", comm="pp", shift=1, bytes="4MiB")] if stage < 3 else []
+        steps.append(Step(ranks={"pp": stage}, do=[*receive, Step(compute="1ms"), *send]))
+    job = workload(*steps, steps=80, comm=[Comm(name="pp", size=4)])
+    faults = [f"straggler,rank={rank},cause=host,delay=100ms,every=8,from_step=3"]
+    finding = only_finding(traced(tmp_path, job, faults=faults))
+    assert (finding.kind, finding.ranks) == ("straggler", [rank])
