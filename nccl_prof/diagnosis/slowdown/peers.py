@@ -11,6 +11,7 @@ job they are only a sample.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,10 @@ _MAX_WARM_UP_STEPS = 2
 _WARM_UP_FACTOR = 1.25
 # Healthy processes that take turns at one GPU differ by up to 1.8 rounds of turns in each step.
 _MIN_ROUNDS = 2
+# Ranks are taken to be late by luck if the median rank is late in this many separate runs of steps.
+_MIN_RUNS_OF_LUCK = 2
+# Those runs are measured on at most this many workers.
+_MAX_WORKERS_FOR_LUCK = 64
 
 
 def _median_where(values: Array, group: Array, is_used: Array) -> tuple[Array, Array]:
@@ -97,6 +102,20 @@ class Comparison:
     @property
     def total_ns(self) -> int:
         return max(self.sum_ns(self.times.duration_ns), 1)
+
+    @cached_property
+    def steps_per_trial(self) -> int:
+        """Return for how many steps in a row a rank is usually late by luck.
+
+        A test of significance must count so many steps as one trial. That is more than one if a
+        batch's micro-batches are taken for steps, since they share the batch's work.
+        """
+        stride = -(-len(self.least_ns) // _MAX_WORKERS_FOR_LUCK)
+        is_late = self.excess_ns[:, ::stride] > (self.least_ns + self.noise_ns)[::stride]
+        edges = np.flatnonzero(np.diff(is_late.T, prepend=False, append=False))
+        lengths, worker = edges[1::2] - edges[::2], edges[::2] // (len(is_late) + 1)
+        n_runs = np.bincount(worker, minlength=is_late.shape[1])
+        return int(np.median(lengths)) if np.median(n_runs) >= _MIN_RUNS_OF_LUCK else 1
 
     def sum_ns(self, times_ns: Array) -> int:
         """Estimate a sum over all of the job's steps, from a value for each judged step."""

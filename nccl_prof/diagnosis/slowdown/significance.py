@@ -19,7 +19,9 @@ _OUTLIER_FACTOR = 2
 _SEVERE_FACTOR = 4
 
 
-def is_unlikely(n_events: Array, n_trials: Array | int, rate: Array | float, n_tests: int) -> Array:
+def is_unlikely(
+    n_events: Array, n_trials: Array | float, rate: Array | float, n_tests: int
+) -> Array:
     """Mark the counts that are too high for this rate, even among so many tests.
 
     It uses Chernoff's bound on the tail of the binomial distribution.

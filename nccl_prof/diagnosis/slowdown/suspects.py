@@ -84,8 +84,12 @@ def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
     excess_ns, is_present = compared.excess_ns, compared.cells.is_present
     found = find_stretches(excess_ns, compared.noise_ns, compared.least_ns)
     is_real = found.is_real & ~is_victim
-    if is_real.any() and not found.is_real.all():
-        columns, others = np.flatnonzero(is_real), np.flatnonzero(~found.is_real)
+    # Where luck lasts for several steps, nearly all workers have a stretch. The few that have none
+    # would give too low a rate, so all count towards it.
+    per_trial = compared.steps_per_trial
+    is_usual = ~found.is_real | (per_trial > 1)
+    if is_real.any() and is_usual.any():
+        columns, others = np.flatnonzero(is_real), np.flatnonzero(is_usual)
         others = others[:: -(-len(others) // _MAX_WORKERS_FOR_RATE)]
         # A step counts as late if its excess is over half of the stretch's level.
         is_inside, late_ns = found.mask(len(excess_ns))[:, columns], found.level[columns] / 2
@@ -98,13 +102,16 @@ def _slow_stretches(compared: Comparison, is_victim: Array) -> Stretches:
             np.sum(n_also_late * is_inside, axis=0) / (n_tried @ is_inside + 1),
         )
         n_steps = is_inside.sum(axis=0)
-        is_real[columns] = is_unlikely(n_late, n_steps, rate, excess_ns.size)
+        is_real[columns] = is_unlikely(
+            n_late / per_trial, n_steps / per_trial, rate, excess_ns.size
+        )
         is_real[columns] &= n_late >= _MIN_LASTING_SHARE * n_steps
     return replace(found, is_real=is_real)
 
 
-def _are_often_late(delay_ns: Array, weight: Array) -> Array:
+def _are_often_late(delay_ns: Array, compared: Comparison) -> Array:
     """Mark the workers whose delays are far more frequent and costly than those of the others."""
+    weight, per_trial = compared.weight, compared.steps_per_trial
     total_ns, n_delays, n_steps = weight @ delay_ns, (delay_ns > 0).sum(axis=0), len(delay_ns)
     # Those that are late most often are left out of the rate, since they are being tested.
     is_other: Array = 2 * n_delays <= n_delays.max()
@@ -112,7 +119,8 @@ def _are_often_late(delay_ns: Array, weight: Array) -> Array:
         return is_other
     # The added 1 and 2 keep the rate from being 0 or 1.
     rate = (n_delays[is_other].sum() + 1) / (n_steps * is_other.sum() + 2)
-    is_often: Array = is_unlikely(n_delays, n_steps, rate, len(total_ns)) & (n_delays >= MIN_EVENTS)
+    is_often: Array = is_unlikely(n_delays / per_trial, n_steps / per_trial, rate, len(total_ns))
+    is_often &= n_delays >= MIN_EVENTS
     is_often &= total_ns > _OUTLIER_FACTOR * total_ns[is_other].mean()
     return is_often
 
@@ -163,8 +171,8 @@ def _late_cells(compared: Comparison, is_victim: Array) -> tuple[Array, Array, A
     spike_ns = rest_ns * (rest_ns > margin_ns)
     # Frequent delays need only half the margin for noise that a single delay needs.
     small_ns = rest_ns * (2 * rest_ns > margin_ns + compared.least_ns)
-    is_often = _are_often_late(small_ns, compared.weight)
-    is_outlier = is_often | _are_often_late(spike_ns, compared.weight)
+    is_often = _are_often_late(small_ns, compared)
+    is_outlier = is_often | _are_often_late(spike_ns, compared)
     is_outlier |= _have_long_stalls(spike_ns * ~is_outlier, compared.weight)
     stall_ns = np.where(is_often, small_ns, spike_ns) * is_outlier
     lasting_ns, is_healthy = is_slow * stretches.level, ~is_outlier & ~stretches.is_real

@@ -97,9 +97,8 @@ def _find_change(
         return None
     is_inside = stretch.mask(len(rows))[:, 0]
     before_ns, change_ns = np.median(time_ns[~is_inside]), _median_change(time_ns, is_inside)
-    error_ns = (
-        _MEDIAN_ERROR_FACTOR * noise_ns * np.sqrt(1 / is_inside.sum() + 1 / (~is_inside).sum())
-    )
+    n_trials = np.array([is_inside.sum(), (~is_inside).sum()]) / compared.steps_per_trial
+    error_ns = _MEDIAN_ERROR_FACTOR * noise_ns * np.sqrt(np.sum(1 / n_trials))
     if change_ns <= max(least_ns, significance_needed(len(rows)) * error_ns):
         return None
     cells = compared.cells
@@ -148,8 +147,9 @@ def job_history(compared: Comparison, faults: list[Costed]) -> JobHistory:
         return JobHistory(None, 0)
     n_bytes = compared.cells.median(compared.cells.bytes)[rows]
     time_ns = _at_usual_size(time_ns[rows], n_bytes)
-    # Differences between neighbours ignore a lasting change, and have twice the variance.
-    noise_ns = float(noise_of(np.diff(time_ns))) / np.sqrt(2)
+    # Differences between neighbouring trials ignore a lasting change, and have twice the variance.
+    lag = min(compared.steps_per_trial, len(rows) - 1)
+    noise_ns = float(noise_of(time_ns[lag:] - time_ns[:-lag])) / np.sqrt(2)
     change = _find_change(compared, rows, time_ns, n_bytes, noise_ns)
     is_usual = ~np.isin(rows, [] if change is None else change.rows)
     extra_ns = (time_ns - np.median(time_ns[is_usual])) * is_usual

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 import pytest
 
 import nccl_prof
-from nccl_sim import Comm, Step, Workload
+from nccl_sim import Comm, Model, Step, Workload
 from programs import FIELD, cli, column
 from simulated import traced, workload
 
@@ -280,3 +280,14 @@ def test_a_stall_that_repeats_in_one_stage_is_not_that_stages_step(tmp_path, ran
     faults = [f"straggler,rank={rank},cause=host,delay=100ms,every=8,from_step=3"]
     finding = only_finding(traced(tmp_path, job, faults=faults))
     assert (finding.kind, finding.ranks) == ("straggler", [rank])
+
+
+@pytest.mark.parametrize("seed", [10, 3, 11, 12, 14])
+@pytest.mark.parametrize("slow", [[], [3]])
+@pytest.mark.quick(1)
+def test_luck_that_lasts_for_a_batchs_micro_batches_is_no_straggler(tmp_path, slow, seed):
+    """FSDP reduces in each of the four micro-batches, so each is taken for a step."""
+    model = Model(preset="llama3-8b", layers=8, fsdp=8, batch=32)
+    faults = ["imbalance,cause=work,spread=0.3", *(f"straggler,rank={r},factor=1.5" for r in slow)]
+    trace = traced(tmp_path, Workload(steps=16, seed=seed, model=model), faults=faults)
+    assert [rank for each in trace.diagnose().findings for rank in each.ranks] == slow
