@@ -13,7 +13,7 @@ from measured import best_of
 from nccl_sim import Fault, Step, Workload
 
 # The rules were tuned on seeds below this.
-FIRST_SEED = 50_000
+FIRST_SEED = 70_000
 N_FAULTY, N_HEALTHY = 500, 200
 
 

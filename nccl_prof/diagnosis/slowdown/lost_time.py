@@ -30,7 +30,7 @@ from nccl_prof.diagnosis.slowdown.shared_faults import (
 from nccl_prof.diagnosis.slowdown.significance import MIN_EVENTS
 from nccl_prof.diagnosis.slowdown.stages import find_slow_stages
 from nccl_prof.diagnosis.slowdown.stragglers import straggler_finding
-from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_stragglers
+from nccl_prof.diagnosis.slowdown.suspects import Pattern, Suspect, find_late_hosts, find_stragglers
 from nccl_prof.diagnosis.slowdown.whole_job import job_history
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
@@ -116,9 +116,9 @@ def explain_lost_time(
         return None
     has_steps = account.source != Source.NONE
     case = Case(facts, account, compared, Replay(account, compared, facts.metadata.is_complete))
-    suspects = find_stragglers(
-        compared, _may_be_victims(account, compared, facts), facts.index.host_number
-    )
+    is_victim, host = _may_be_victims(account, compared, facts), facts.index.host_number
+    suspects = find_stragglers(compared, is_victim, host)
+    suspects += find_late_hosts(compared, is_victim, host, suspects) if has_steps else []
     suspects = _confirmed(suspects, case.replay)
     # A gap between recorded calls may hold other calls, so a few long ones may be only waiting.
     lacks_calls = np.full(account.index.n_workers, account.index.is_sampled and not has_steps)

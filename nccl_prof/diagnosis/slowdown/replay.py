@@ -112,7 +112,7 @@ class Replay:
         column = np.searchsorted(suspect.workers, worker).clip(max=len(suspect.workers) - 1)
         is_in_suspect = (suspect.workers[column] == worker) & self._is_replayed
         delay_ns = suspect.delay_ns[row, column] * is_in_suspect
-        if suspect.pattern == Pattern.SLOW_STAGE:
+        if suspect.pattern == Pattern.SLOW_STAGE or suspect.is_seen_in_calls:
             return delay_ns != 0, delay_ns
         if suspect.is_lasting:
             return delay_ns != 0, self._cell_excess_ns

@@ -17,7 +17,12 @@ import numpy as np
 
 from nccl_prof.diagnosis.slowdown.peers import Comparison
 from nccl_prof.diagnosis.slowdown.significance import MIN_EVENTS, is_unlikely
-from nccl_prof.diagnosis.slowdown.stretches import OUTLIER_SIGMAS, Stretches, find_stretches
+from nccl_prof.diagnosis.slowdown.stretches import (
+    OUTLIER_SIGMAS,
+    Stretches,
+    find_stretches,
+    noise_of,
+)
 from nccl_prof.reader import groups
 from nccl_prof.reader.columns import Array
 
@@ -38,6 +43,8 @@ _MAX_STRAGGLERS = 32
 _MIN_LASTING_SHARE = 0.6
 # The usual rate of late steps is measured on at most this many workers.
 _MAX_WORKERS_FOR_RATE = 64
+# Late calls are searched by themselves if own times have over this many times their noise.
+_MIN_NOISE_RATIO = 3
 # A straggler's untypical delays count as jitter if they add up to at most this share of its delays.
 _MAX_ODD_SHARE = 0.1
 
@@ -60,6 +67,7 @@ class Suspect:
     cause: str | int = ""  # For a straggler, the result of `cause_of`. For a stage, its number.
     after: tuple["Suspect", ...] = ()  # It has only the delays that these leave unexplained.
     is_across_stages: bool = False  # It includes work that varies between a pipeline's stages.
+    is_seen_in_calls: bool = False  # Its delays are those of its calls, and not of its own time.
 
     @property
     def worst_ns(self) -> Array:
@@ -236,6 +244,27 @@ def find_stragglers(compared: Comparison, is_victim: Array, host: Array) -> list
     if len(workers := np.flatnonzero(spike_ns.any(axis=0))):
         suspects.append(Suspect(Pattern.PAUSES, workers, spike_ns[:, workers], after=(*suspects,)))
     return suspects
+
+
+def find_late_hosts(
+    compared: Comparison, is_victim: Array, host: Array, found: list[Suspect]
+) -> list[Suspect]:
+    """Return the lasting stragglers that only their late calls show, beyond those already found.
+
+    Where collectives overlap compute, a rank's own time varies with how much of its compute they
+    hid. The time for which its GPU waited for a call does not vary with that.
+    """
+    noise_ns = float(np.median(noise_of(compared.host_excess_ns)))
+    if _MIN_NOISE_RATIO * noise_ns >= np.median(compared.noise_ns):
+        return []
+    of_calls = replace(
+        compared, excess_ns=compared.host_excess_ns, noise_ns=np.full(len(host), noise_ns)
+    )
+    is_known = is_victim.copy()
+    for suspect in found:
+        is_known[suspect.workers] |= suspect.pattern == Pattern.STRAGGLER
+    late = find_stragglers(of_calls, is_known, host)
+    return [replace(each, is_seen_in_calls=True) for each in late if each.is_lasting]
 
 
 def uneven_work(compared: Comparison, others: list[Suspect]) -> Suspect:

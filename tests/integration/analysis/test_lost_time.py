@@ -291,3 +291,12 @@ def test_luck_that_lasts_for_a_batchs_micro_batches_is_no_straggler(tmp_path, sl
     faults = ["imbalance,cause=work,spread=0.3", *(f"straggler,rank={r},factor=1.5" for r in slow)]
     trace = traced(tmp_path, Workload(steps=16, seed=seed, model=model), faults=faults)
     assert [rank for each in trace.diagnose().findings for rank in each.ranks] == slow
+
+
+@pytest.mark.slow
+def test_a_late_host_is_named_by_its_calls_where_overlap_makes_the_gaps_vary(tmp_path):
+    job = Workload(steps=16, model=Model(preset="llama3-70b", tp=2, fsdp=2))
+    faults = ["straggler,rank=1,cause=host,delay=300ms,from_step=5"]
+    finding = only_finding(traced(tmp_path, job, faults=faults))
+    assert (finding.ranks, finding.cause, finding.since_step) == ([1], "host", 5)
+    assert finding.cost_ns == pytest.approx(11 * 300e6, rel=0.1)
