@@ -92,6 +92,7 @@ int start(void* context, void** handle, abi::Descriptor<V>* descriptor) {
     *handle = kIgnored.opaque();
     return abi::kSuccess;
   }
+  // Context 0 stands for the whole process. It gets the events whose context is not one that `init` returned.
   const Handle owner = Handle(context).kind() == Kind::kContext ? Handle(context) : Handle(Kind::kContext, 0);
   if (descriptor->type == abi::kGroup) {
     *handle = begin_kernel(owner).opaque();
@@ -112,7 +113,8 @@ template <int V>
 int stop(void* opaque) {
   const Handle handle(opaque);
   if (handle.kind() >= Kind::kKernel) {
-    // A kernel's stop matters only if the safeguards count that kernel.
+    // The kinds from kKernel on are kernels and the optional details, such as network transfers. A kernel's stop
+    // matters only if its `aux` is 1. It is then counted by the safeguards, which keep NCCL from hanging on our events.
     if (!likely(handle.kind() == Kind::kKernel && handle.aux() == 0)) {
       end_detail(handle);
     }
@@ -155,6 +157,7 @@ int state(void* opaque, int state, abi::StateArguments<V>* arguments) {
                ? abi::kSuccess
                : end_other_channel(handle, timer);
   }
+  // The kinds from kTransfer on are the optional details. A kernel has no states.
   return handle.kind() >= Kind::kTransfer ? detail_state(handle, state, arguments) : abi::kSuccess;
 }
 
@@ -172,6 +175,7 @@ constexpr abi::Profiler<V> kProfiler = {
 
 NCCL_PROF_EXPORT_PROFILERS(ncclprof::plugin::kProfiler)
 
+// A stand-in is a program that calls the plugin in place of NCCL, such as the simulator. It supplies the clock.
 // NOLINTNEXTLINE(readability-identifier-naming,misc-use-internal-linkage): a stand-in looks it up.
 extern "C" [[gnu::visibility("default")]] const ncclprof::abi::StandIn* ncclProfStandIn(uint32_t version) {
   return version == ncclprof::abi::kStandInVersion ? &ncclprof::plugin::stand_in() : nullptr;

@@ -236,6 +236,7 @@ class Scheduler::Pass {
     for (int32_t task = rendezvous_[index].first_participant; task != kNone; task = participants_[task].next) {
       const int32_t action = participants_[task].action;
       parties_.push_back({program_->actions[action].member, &program_->tasks[task]});
+      // The network counts how many ranks a transfer keeps busy. A rank with n transfers at once gives each 1/n.
       n_ranks += 1.0 / kernels_[action].stage_size;
     }
     const int64_t data_ns = timeline_->noise.transfer_ns(index, match.data_ns);
@@ -267,6 +268,7 @@ class Scheduler::Pass {
     }
     Timeline::TaskTimes& times = timeline_->tasks[index];
     const int64_t transfer_ns = timeline_->noise.transfer_ns(task.match, match.transfer_ns);
+    // The ranks of a real collective do not all end at the same moment, so a task may end before its match.
     const int64_t early_ns = task.early_ns + timeline_->noise.early_ns(index, transfer_ns);
     times.transfer_start_ns = from_ns;
     times.end_ns = (task.flags & Task::kStalls) != 0 ? kNever : from_ns + std::max<int64_t>(transfer_ns - early_ns, 0);

@@ -6,7 +6,8 @@
 // transfer ends depends on all that share its links. Whatever is left at the end has hung, and its times stay kNever.
 // No plugin is called here.
 //
-// sim/program.h explains programs, actions, tasks, matches and drags.
+// sim/program.h explains programs, actions, tasks, matches and drags. A stage is the tasks of a kernel that run at the
+// same time, such as the sends and receives of one group. The kernel's next stage starts when all of them have ended.
 #pragma once
 
 #include <cstdint>

@@ -39,7 +39,7 @@ def accumulate(
     # Each rank first gets one window, so that all of them summarise at the same time.
     while turn := list(islice(remaining, team.size)):
         own = [[each.summarise(w) for each in accumulators] for w in turn if w is not None]
-        turn.clear()
+        turn.clear()  # This frees the windows before the next ones are read.
         for of_rank in team.allgather(own):
             for summaries in of_rank:
                 for accumulator, summary in zip(accumulators, summaries, strict=True):

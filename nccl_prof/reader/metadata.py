@@ -192,8 +192,9 @@ class TraceMetadata:
         self.align_progress: Callable[[list[ProgressRow]], None] = lambda _: None
         self.losses = sorted((r for s in rows for r in s.losses), key=lambda r: r.worker)
         self.skips_middle = any(source.process.skipped_middle for source in survey.sources)
-        # This counts the operations that were passed on early, because too many rows were being
-        # held.
+        # The reader holds an operation back until its later records and the other ranks' calls have
+        # come. This counts those that it had to give to the analyses sooner, to bound its memory.
+        # They may look unfinished, or lack their waiting time.
         self.n_hurried = 0
 
     @cached_property

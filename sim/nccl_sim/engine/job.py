@@ -211,6 +211,7 @@ def run_job(
     simulator = None
     n_steps = 0
     for program in scenario.programs:
+        # Making the first program may refuse the workload, and the plugin must then write no files.
         simulator = simulator or job.open(calls_plugin)
         if not simulator.run(
             program.actions,
