@@ -119,18 +119,26 @@ size_t count_groups(const Grouping& groups) {
   return groups.n_rows == 0 ? groups.min_groups : std::max(groups.min_groups, static_cast<size_t>(highest) + 1);
 }
 
+template <size_t Count>
+bool are_all_equal(const int64_t* values) {
+  uint64_t differences = 0;
+  for (size_t i = 0; i < Count; ++i) {
+    differences |= static_cast<uint64_t>(values[i]) ^ static_cast<uint64_t>(values[0]);
+  }
+  return differences == 0;
+}
+
 // Combines `value_of(row)` over each group.
 template <class ValueOf, class Combine>
-Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
-  constexpr size_t kBlockRows = 16;
+NCCL_PROF_VECTORIZED Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
+  constexpr size_t kBlockRows = 32;
   Column result(count_groups(groups), empty);
   int64_t* const of_group = result.data();
   const int64_t* const group = groups.group;
   const size_t n_rows = groups.n_rows;
   for (size_t first = 0; first < n_rows; first += kBlockRows) {
     const size_t end = std::min(first + kBlockRows, n_rows);
-    const auto is_alike = [&](int64_t number) { return number == group[first]; };
-    if (end - first == kBlockRows && is_alike(group[end - 1]) && std::all_of(group + first, group + end, is_alike)) {
+    if (end - first == kBlockRows && group[first] == group[end - 1] && are_all_equal<kBlockRows>(group + first)) {
       // A block of one group is combined in a register, since each row would otherwise wait for the last one's store.
       int64_t value = empty;
       for (size_t row = 0; row < kBlockRows; ++row) {
@@ -146,8 +154,8 @@ Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine c
   return result;
 }
 
-constexpr auto kMax = [](int64_t a, int64_t b) { return std::max(a, b); };
-constexpr auto kMin = [](int64_t a, int64_t b) { return std::min(a, b); };
+constexpr auto kMax = [](int64_t a, int64_t b) { return a > b ? a : b; };
+constexpr auto kMin = [](int64_t a, int64_t b) { return a < b ? a : b; };
 constexpr auto kSum = [](int64_t a, int64_t b) { return format::plus(a, b); };
 
 // Returns the value that a sort would put at `place`, among a few values. It tries one after another, counts how many

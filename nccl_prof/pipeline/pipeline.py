@@ -36,7 +36,7 @@ ROUND_BYTES = 6 << 20
 # In a large job it reads more, because the detectors need many operations of each rank in a window.
 # It reads _BYTES_PER_PROCESS of each process, up to _MAX_ROUND_BYTES in all, but never less than
 # _MIN_BYTES_PER_PROCESS of each.
-_BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 16 << 10, 1 << 10
+_BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 8 << 10, 1 << 10
 _MAX_ROUND_BYTES = 16 << 20
 # This many operations may wait for a missing rank, or this many rounds' worth if that is more.
 MAX_WAITING_OPS = 500_000

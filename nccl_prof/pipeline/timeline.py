@@ -57,7 +57,7 @@ def _sample_ends(
     strides = -(-np.bincount(comm)[comm] // per_comm)
     is_chosen = np.zeros(len(member), bool)
     is_chosen[usable] = groups.ordinals(comm) % strides == 0
-    rows = np.flatnonzero(is_chosen[matches.collective] & is_usable)
+    rows = np.flatnonzero(is_chosen.take(matches.collective) & is_usable)
     collective, start_ns = groups.factorize(matches.collective[rows]), ops.start_ns[rows]
     part = groups.factorize(collective, ops.member[rows])
     return Ends(

@@ -9,6 +9,7 @@ An *excerpt* has all the NCCL kernels of some consecutive steps. *Slack* is time
 would have waited for something else anyway. A *worker* is a rank of the job.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +25,8 @@ from nccl_prof.reader.columns import Array, Table
 
 # Each round of corrections to the order of events reaches one kernel further.
 _MAX_CORRECTIONS = 20
+# Two suspects need three replays: without one, without the other, and without both.
+_N_REPLAYS_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class KernelGraph:
     def __init__(self, account: Account, compute: ComputeTimes) -> None:
         self._kernels, self._messages = account.excerpt.kernels, account.excerpt.messages
         self._overlap, self._compute = account.overlap, compute
+        self._latest: deque[tuple[Array, Array]] = deque(maxlen=_N_REPLAYS_KEPT)
 
     @cached_property
     def _links(self) -> _Links:
@@ -108,6 +112,14 @@ class KernelGraph:
 
     def saved_ns(self, cuts_ns: Array) -> Array:
         """Return how much sooner each kernel would start and end, in two columns."""
+        # The same cuts are often asked for several times, so the latest results are kept.
+        for earlier_ns, saved_ns in self._latest:
+            if np.array_equal(earlier_ns, cuts_ns):
+                return saved_ns
+        self._latest.append((cuts_ns, saved_ns := self._replay(cuts_ns)))
+        return saved_ns
+
+    def _replay(self, cuts_ns: Array) -> Array:
         links, (compute_slack_ns, gap_slack_ns) = self._links, self._slack_ns(cuts_ns)
         saved_ns = _format.replay(
             start_ns=self._kernels.start_ns,
