@@ -1,7 +1,9 @@
 """Defines what a detector must do.
 
 An *accumulator* reads the trace in *windows*, which hold all ranks' operations for a stretch of the
-job: `summarise` reduces one window, and `add` takes in the result.
+job: `summarise` reduces one window, and `add` takes in the result. These are two steps so that
+different MPI ranks can summarise different windows. So `summarise` must change no state, and must
+return a small value that can be pickled.
 """
 
 from abc import ABC, abstractmethod

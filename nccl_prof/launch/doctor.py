@@ -30,7 +30,8 @@ _SHM_BYTES_PER_GPU = 36 << 20
 _DEFAULT_CAP_BYTES = 1 << 30  # The default of NCCL_PROF_MAX_DISK, which limits a trace's size.
 _SELF_TEST_OPS = 100
 # This program stands in for NCCL. It makes a communicator of two ranks in the plugin, and reports
-# operations with two channels each.
+# operations with two channels each. The arguments of `init` are the communicator's id, its name,
+# the number of nodes, the number of ranks, and this rank.
 _SELF_TEST = f"""
 import sys
 from nccl_sim._host import Plugin
@@ -134,6 +135,8 @@ def _check_plugin() -> Iterator[Check]:
             )
             if test.returncode != 0:
                 raise Error(f"it failed to run: {_last_line(test.stderr)}")
+            # The user's settings, such as sampling, may leave operations out. The table `losses`
+            # counts those too, so the sum must still be exact.
             with open_trace(folder) as trace:
                 (row,) = trace.query(
                     "SELECT (SELECT count(*) FROM ops) + coalesce(sum(count), 0) AS n FROM losses"
@@ -251,6 +254,7 @@ def _check_shm(n_gpus: int) -> Check:
         return Check("/dev/shm", Status.PROBLEM, "Missing, and NCCL needs it.")
     usage = shutil.disk_usage("/dev/shm")
     needed = max(_MIN_SHM_BYTES, _SHM_BYTES_PER_GPU * n_gpus)
+    # A tmpfs with no size limit reports a total of 0.
     if usage.total and usage.free < needed:
         return Check(
             "/dev/shm",

@@ -35,7 +35,8 @@ _RECENT_NS = 15 * 60 * 10**9
 _OLD_JOBS_SECONDS = 60
 # A job that could not be read is tried again after this long.
 _RETRY_SECONDS = 60
-# A running job's summary is written this often, or sooner if it has a new finding.
+# A running job's summary is written this often, or sooner if it has a new finding. A save happens
+# only during a look, so with the default of 5 s between looks, this gives one every 15 s.
 _SAVE_SECONDS = 14
 
 
@@ -195,6 +196,8 @@ class Monitor:
                 # The next look finds the checkpoint before it, as it would after a restart.
                 del self._jobs[job.folder]
                 raise
+            # A checkpoint does not restore the rows of its summary file, and a save replaces a file
+            # whole. So go on in a new file, or those rows would be lost.
             last = summaries.SummaryFile.at(job.saved)
             job.file_number = max(job.file_number, last.number + 1 if last else 0)
         return FollowedJob(
@@ -206,6 +209,7 @@ class Monitor:
         name = summaries.name_of(job.series, job.file_number)
         fields = vars(checkpoint) | {"streams": sorted(job.streams)}
         try:
+            # `safe` leads to the job's folder even if someone puts a symbolic link in its place.
             with self._tree.opened(job.folder) as safe:
                 summaries.write(safe / name, header, fields, followed.intervals)
         except OSError as error:
@@ -229,6 +233,8 @@ class Monitor:
         modified_ns = last_modified_ns(files)
         age_ns = time.time_ns() - modified_ns
         followed = job.followed = job.followed or self._follow(job)
+        # `followed` notices by itself when it has seen no write for `DEAD_NS`. The files' age only
+        # spares that wait, for a job that ended long ago or when there will be no second look.
         new = followed.look(has_stopped=age_ns >= (DEAD_NS if is_only_look else _RECENT_NS))
         metrics, is_due = followed.metrics, time.monotonic() >= job.next_save
         assert metrics is not None, "a look gives metrics"
@@ -237,6 +243,7 @@ class Monitor:
             self._save(job, followed, modified_ns)
         elif job.metrics is not None:
             # Counters are shown only once they are saved, so that no restart can make them fall.
+            # Here `series` means the Prometheus time series, and not the name of the summary files.
             saved = job.metrics
             metrics = replace(
                 metrics, series=saved.series, n_lost=saved.n_lost, by_host=saved.by_host

@@ -4,6 +4,9 @@ A *stream* is one process's series of files, and a *segment* is a piece of a fil
 alone. A segment consists of checksummed *blocks*. A *heartbeat* is a block that the plugin writes
 each second, and at exit. A *reserve* is a file in which the plugin keeps its counters while the
 disk is full.
+
+A *part* is one file, from the place where reading begins. A *shape* is a set of attributes that
+many operations share, such as function, type and algorithm.
 """
 
 from collections.abc import Sequence
@@ -40,7 +43,9 @@ class ContextTotals(NamedTuple):
     missing_before: tuple[int, int] = (0, 0)  # Those of `missing` that precede the first segment.
     stray_ends: int = 0  # Ends of channels whose start is missing.
     orphan_channels: int = 0  # Channels whose operation is missing.
-    recovered_calls: int = 0  # Lost calls whose operations are here after all.
+    # Calls whose own record is missing, but whose operation was read or was filtered out. They are
+    # subtracted from the losses.
+    recovered_calls: int = 0
     largest_peer: int = 0
     latest_call_ns: int = UNKNOWN
 
@@ -75,6 +80,7 @@ class Context:
     n_ranks: int | None = field(init=False)  # Before ABI v4, NCCL does not give it.
 
     def __post_init__(self) -> None:
+        # `token` reads any 64-bit id. `small` gives None unless the value is from 0 to 2^31 - 1.
         self.comm_id, self.rank = self.identity.token("comm_id"), self.identity.small("rank")
         self.n_ranks = self.identity.small("n_ranks")
 
@@ -178,7 +184,9 @@ class StreamReader:
         for part in parts:
             known = [index for index, old in enumerate(self._parts) if old.path == part.path]
             if self._is_live and part.is_reserve:
-                # The segment with its number may yet be appended, so the decoder must not see it.
+                # If the disk gets room again, the plugin appends a real segment with the same
+                # number as the reserve's. The decoder skips a number that it has seen, so it must
+                # not see the reserve. `describe` reads that separately.
                 self._reserve = part
             elif self._is_live and known:
                 self._parts[known[0]] = replace(self._parts[known[0]], size=part.size)
@@ -216,7 +224,12 @@ class StreamReader:
             self._count_unread()
 
     def _read_from_first_part(self, n_bytes: int) -> int:
-        """Decode some bytes of the first file that is left, and return how many."""
+        """Decode some bytes of the first file that is left, and return how many.
+
+        The decoder may stop inside a long block. That block does not count as `used`, so `_offset`
+        stays at its start, and it is passed in again. `block_progress` is the number of its bytes
+        that are already decoded.
+        """
         part, progress = self._parts[0], self.decoder.block_progress
         size = min(n_bytes + self._margin, part.size - self._offset)
         data = self._ahead
@@ -226,6 +239,8 @@ class StreamReader:
         is_at_end = self._offset + len(data) >= part.size or len(data) < size
         may_grow = self._is_live and len(self._parts) == 1
         try:
+            # The second argument says that the file ends here, so that the decoder gives up on
+            # what it cannot decode, and does not wait for more.
             used = self.decoder.read(data, is_at_end and not may_grow, n_bytes)
             is_stuck = used == 0 and self.decoder.block_progress == progress
             if is_stuck and not is_at_end and self._margin >= MAX_SEGMENT_BYTES:

@@ -18,9 +18,12 @@ def _cpu(n_threads: str) -> Device:
 
 
 def find_devices(name: str = "cpu") -> list[Device]:
-    """Return the devices that match a name, GPUs first. Each one is a new queue.
+    """Return the devices that match a name, GPUs first.
 
     Names look like "cuda", "cuda:1", "opencl:cpu", "opencl:nvidia" or "cpu:4".
+
+    A `Device` is a queue of tasks on one processor. Each call makes new ones, so two calls with the
+    same name give two independent queues on the same hardware.
     """
     kind, _, choice = config.text(name).strip().lower().partition(":")
     if kind not in _KINDS:

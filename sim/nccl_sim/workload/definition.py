@@ -135,7 +135,7 @@ class Fault:
     factor: Annotated[float, ParsedBy(number(1, limits.MAX_SLOWDOWN_FACTOR))] | None = None
     # Each rank's compute is multiplied by a random factor from 1 - spread to 1 + spread.
     spread: Annotated[float, ParsedBy(number(0, 1))] | None = None
-    bytes: Size | None = None
+    bytes: Size | None = None  # The wrong size that the rank passes, in a `mismatch` hang.
 
     # These say in which steps it happens: in the first `lasts` of every `every` steps, and each
     # time with `probability`.
@@ -159,6 +159,7 @@ class PipelineSchedule(str, Enum):
     GPIPE = "gpipe"
 
 
+# As the value of `dp` or `fsdp`, this takes all the ranks that the other degrees leave.
 AUTO = "auto"
 
 
@@ -203,6 +204,8 @@ class Model:
     schedule: Annotated[str, ParsedBy(choice(PipelineSchedule, "a schedule"))] | None = None
     # The runs of layers on each stage of an interleaved pipeline.
     chunks: Annotated[int, ParsedBy(whole(1, limits.MAX_LAYERS))] | None = None
+    # If the layers do not divide evenly over the pipeline, the embedding and the output head may
+    # each take the place of one layer.
     embeddings_as_layers: Flag | None = None
     bucket: Size | None = None  # Without FSDP, gradients are reduced in buckets of this size.
 
