@@ -80,7 +80,7 @@ if(SKBUILD)
   # Each module has its own domain. In the portable wheel each also has its own C++ runtime, so one
   # module cannot translate another's exceptions.
   nanobind_add_module(_format NB_SUPPRESS_WARNINGS NB_DOMAIN nccl_prof_format NOMINSIZE
-    csrc/python/fields.cc csrc/python/format.cc csrc/python/reader.cc)
+    csrc/python/columns.cc csrc/python/fields.cc csrc/python/format.cc csrc/python/reader.cc)
   target_link_libraries(_format PRIVATE decoder)
   nanobind_add_module(_labels NB_SUPPRESS_WARNINGS NB_DOMAIN nccl_prof_labels csrc/python/labels.cc)
   target_link_libraries(_labels PRIVATE settings)

@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include <memory>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,14 @@ nanobind::object to_array(std::vector<T, Allocator>& column) {
   return nanobind::ndarray<nanobind::numpy, Shown, nanobind::ndim<1>>(data, {size}, owner).cast();
 }
 
+template <class Array>
+void require_length(const Array& column, size_t n_rows) {
+  if (column.size() != n_rows) {
+    throw std::invalid_argument("the columns differ in length");
+  }
+}
+
+void define_columns(nanobind::module_& module);
 void define_fields(nanobind::module_& module);
 void define_reader(nanobind::module_& module);
 

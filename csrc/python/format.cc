@@ -138,6 +138,7 @@ void define(nb::module_& module) {
   module.def("first_segment", first_segment);
   define_decoder(module);
   python::define_fields(module);
+  python::define_columns(module);
   python::define_reader(module);
 }
 

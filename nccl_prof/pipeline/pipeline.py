@@ -34,18 +34,25 @@ from nccl_prof.reader.workspace import Workspace
 # A round reads this much of the files, which is 120,000 operations on 8 channels.
 ROUND_BYTES = 6 << 20
 # In a large job it reads more, because the detectors need many operations of each rank in a window.
-# It reads _BYTES_PER_PROCESS of each process, up to _MAX_ROUND_BYTES in all, but never less than
-# _MIN_BYTES_PER_PROCESS of each.
-_BYTES_PER_PROCESS, _MIN_BYTES_PER_PROCESS = 8 << 10, 1 << 10
+# It reads about _OPS_PER_PROCESS operations of each process, but within _BYTES_PER_PROCESS, and up
+# to _MAX_ROUND_BYTES in all. It never reads less than _MIN_BYTES_PER_PROCESS of each.
+_OPS_PER_PROCESS, _BYTES_PER_PROCESS = 170, (8 << 10, 16 << 10)
+_MIN_BYTES_PER_PROCESS = 1 << 10
 _MAX_ROUND_BYTES = 16 << 20
 # This many operations may wait for a missing rank, or this many rounds' worth if that is more.
 MAX_WAITING_OPS = 500_000
 _MAX_WAITING_ROUNDS = 3
 
 
-def round_bytes(n_processes: int) -> int:
-    wanted = min(_BYTES_PER_PROCESS * n_processes, _MAX_ROUND_BYTES)
-    return max(ROUND_BYTES, wanted, _MIN_BYTES_PER_PROCESS * n_processes)
+def round_bytes(survey: Survey) -> int:
+    """Return how much a round reads. Fewer rounds are quicker, but each operation takes memory."""
+    sources = survey.sources
+    contexts = (context for source in sources for context in source.process.contexts)
+    n_ops = sum(context.counters.count("written_ops") for context in contexts)
+    bytes_per_op = sum(source.n_bytes for source in sources) // n_ops if n_ops > 0 else 0
+    per_process = int(np.clip(_OPS_PER_PROCESS * bytes_per_op, *_BYTES_PER_PROCESS))
+    wanted = min(per_process * len(sources), _MAX_ROUND_BYTES)
+    return max(ROUND_BYTES, wanted, _MIN_BYTES_PER_PROCESS * len(sources))
 
 
 class Pipeline:
@@ -57,6 +64,7 @@ class Pipeline:
         self.reader: RoundReader = (
             ImportedReader(survey) if survey.is_imported else TraceReader(survey, index, work.team)
         )
+        self._round_bytes = round_bytes(survey)
         self._texts: dict[int, str | None] = {}
         self._cutter = Cutter.first(
             index, self.shapes, self._texts, work.team, Timeline.of(survey, index)
@@ -81,7 +89,7 @@ class Pipeline:
         ranks get None in place of a window.
         """
         total = int(self.n_unread_bytes.sum())
-        n_rounds = max(math.ceil(total / round_bytes(len(self.survey.sources))), 1)
+        n_rounds = max(math.ceil(total / self._round_bytes), 1)
         # If only each member's latest operations are wanted, they make one window.
         n_rounds = 1 if self.survey.ends else n_rounds
         shares = np.ceil(self.n_unread_bytes / n_rounds).astype(np.int64)

@@ -17,9 +17,9 @@ from nccl_prof.reporters.as_json import write_object
 _COMPARED = ["ops", "channels", "transfers", "collectives", "peer_bytes", "workers", "losses"]
 
 
-def small_rounds(n_processes):
+def small_rounds(survey):
     """Stand in for `pipeline.round_bytes`, so that a small trace has many windows."""
-    return 1500 * n_processes
+    return 1500 * len(survey.sources)
 
 
 def _plain(result):

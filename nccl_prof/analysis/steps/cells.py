@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nccl_prof import _format
 from nccl_prof.analysis.steps.kernels import Flag, Kernels
 from nccl_prof.analysis.steps.own_time import Gaps
 from nccl_prof.reader import groups
@@ -128,7 +129,7 @@ class EndedSteps:
             rows = np.flatnonzero(place >= 0)
             cell = place[rows] * np.int64(self._n_workers) + part.worker[rows]
             for name, column in vars(cells).items():
-                column.put(cell, getattr(part, name).take(rows))
+                _format.copy_rows(getattr(part, name), rows, column.reshape(-1), cell)
             first += len(part)
         return cells
 

@@ -145,7 +145,7 @@ def test_a_sample_of_the_steps_gives_the_same_answer(tmp_path, monkeypatch):
     table, (expected,) = rows(whole, "FROM steps ORDER BY ALL"), whole.diagnose().findings
     monkeypatch.setattr(ledger, "_MAX_STEPS_KEPT", 100)
     monkeypatch.setattr(accounting, "_MAX_OPEN_CELLS", 200)
-    monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 20_000)
+    monkeypatch.setattr(pipeline, "round_bytes", lambda survey: 20_000)
     sampled = nccl_prof.open(tmp_path)
     (found,) = sampled.diagnose().findings
     assert (found.ranks, found.since_step) == ([2], 700)

@@ -43,7 +43,7 @@ def random_job(folder, seed):
 @pytest.mark.quick(2)
 def test_real_recordings_give_the_same_operations_in_many_windows(name, monkeypatch):
     expected = rows(nccl_prof.open(STORED_TRACES[name]), OPERATIONS)
-    monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 200 * n_processes)
+    monkeypatch.setattr(pipeline, "round_bytes", lambda survey: 200 * len(survey.sources))
     assert rows(nccl_prof.open(STORED_TRACES[name]), OPERATIONS) == expected
 
 
@@ -51,7 +51,7 @@ def test_real_recordings_give_the_same_operations_in_many_windows(name, monkeypa
 @pytest.mark.quick(1)
 def test_random_jobs_give_the_same_operations_in_many_windows(seed, tmp_path, monkeypatch):
     expected = rows(nccl_prof.open(random_job(tmp_path, seed)), OPERATIONS)
-    monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 500 * n_processes)
+    monkeypatch.setattr(pipeline, "round_bytes", lambda survey: 500 * len(survey.sources))
     trace = nccl_prof.open(tmp_path)
     assert count_windows(trace) > 1
     assert rows(trace, OPERATIONS) == expected
@@ -188,7 +188,7 @@ def test_another_job_in_the_folder_does_not_make_a_follower_start_again(tmp_path
 def test_many_windows_find_what_one_does(fault, tmp_path, monkeypatch):
     nccl_prof.simulate(workload(steps=600), tmp_path, faults=[fault])
     (expected,) = nccl_prof.open(tmp_path).diagnose().findings
-    monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 4000 * n_processes)
+    monkeypatch.setattr(pipeline, "round_bytes", lambda survey: 4000 * len(survey.sources))
     trace = nccl_prof.open(tmp_path)
     (found,) = trace.diagnose().findings
     assert count_windows(trace) >= 5
@@ -206,7 +206,7 @@ def test_drifting_clocks_stay_aligned_from_window_to_window(tmp_path, monkeypatc
         "noise": "quiet",
     }
     nccl_prof.simulate(workload(*steps, **shape), tmp_path)
-    monkeypatch.setattr(pipeline, "round_bytes", lambda n_processes: 4000 * n_processes)
+    monkeypatch.setattr(pipeline, "round_bytes", lambda survey: 4000 * len(survey.sources))
     trace = nccl_prof.open(tmp_path)
     assert count_windows(trace) > 10
     # The simulated ranks end within microseconds of each other. Unaligned, they drift 15 ms apart.
