@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import nccl_prof
@@ -38,14 +37,22 @@ def make_trace(folder, n_ranks, n_ops, n_channels):
     return folder
 
 
+# Linux counts a parent's memory at the time of the fork in its child's peak. So a small process
+# starts the command, and not pytest, which may have grown large.
+_MEASURE = """
+import os, subprocess, sys, time
+began = time.perf_counter()
+process = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
+_, status, usage = os.wait4(process.pid, 0)
+print(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
 def measure(*command):
     """Run a command, and return its seconds, its CPU seconds and its peak bytes of memory."""
-    began = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    printed = subprocess.check_output([sys.executable, "-c", _MEASURE, *command])
+    return tuple(map(float, printed.split()))
 
 
 def best_of(times, *arguments, launcher=()):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nccl_base.wall_clock import is_wall_clock, parse_instant
+from nccl_prof import _format
 from nccl_prof.analysis.activity import Activity
 from nccl_prof.analysis.facts import TraceFacts
 from nccl_prof.analysis.filters import AnyMatch, Condition
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 # Windows take up to this many bytes of memory for each byte of file. Their SQL tables take as many.
 BYTES_PER_FILE_BYTE = 16
+# The readers of so many processes leave much memory free, in pieces too small for later arrays.
+_MANY_PROCESSES = 4096
 
 
 def stretch_to_read(
@@ -113,6 +116,8 @@ class Reading:
         if self._facts is None or accumulators:
             with self._pass() as (windows, of_facts):
                 accumulate(windows, [*of_facts, *accumulators], self.work.team)
+            if len(self.survey.sources) >= _MANY_PROCESSES:
+                _format.release_freed_memory()
         assert self._facts is not None, "the first pass gathers the facts"
         return self._facts
 

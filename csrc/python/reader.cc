@@ -238,6 +238,13 @@ void keep_freed_memory() {
 #endif
 }
 
+// Gives the free pages between malloc's blocks back to the system.
+void release_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 void define_reader(nb::module_& module) {
@@ -252,6 +259,7 @@ void define_reader(nb::module_& module) {
   module.def("ran_in_order", ran_in_order);
   module.def("time_operations", time_operations);
   module.def("keep_freed_memory", keep_freed_memory);
+  module.def("release_freed_memory", release_freed_memory);
   module.def("fit_clock", fit_clock);
   module.def("earliest_needed_ns",
              [](format::StreamDecoder& decoder) { return reader::earliest_needed_ns(decoder.stream()); });
