@@ -37,6 +37,8 @@ class CommLog {
   void call(const IssueRecord& record, int64_t call_ns, int thread);
   // `enqueue_ns` is used only if the operation has no API call.
   void op(const IssueRecord& record, int64_t enqueue_ns, int thread);
+  // The handle says whether the channel started or ended. `time` is the GPU's timer if `has_gpu_timer`, and otherwise
+  // the host's time in nanoseconds.
   void channel(Handle handle, int64_t time);
   // Offers an anchor: `host_ns` is the host's time when the previous channel record was seen.
   void anchor(int64_t host_ns);
@@ -46,7 +48,8 @@ class CommLog {
 
   // Encodes a batch of the calls whose operations have not arrived. Returns whether any are left.
   bool release_some_calls();
-  // Encodes the best anchor of the current window of time, if there is one.
+  // Encodes the best anchor of the current window of time, if there is one. The best is the one that the host saw
+  // soonest after the GPU wrote it.
   void release_anchor();
   // Moves the callbacks' counts of dropped records into this log's tally.
   void collect_drops(DropCounts& dropped, Outcome outcome);
@@ -60,7 +63,8 @@ class CommLog {
   void end_segment();
 
   // Each returns the payload of a block. The result is empty if nothing has changed since the last call, unless
-  // `always` is set.
+  // `always` is set. The identity describes the context: its communicator, its rank, its GPU, and when it started and
+  // closed.
   std::string take_identity(bool always);
   std::string take_counters(bool always);
   // Adds this closed communicator's counts to the process's log. The Stream then stops repeating them.

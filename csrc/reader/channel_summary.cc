@@ -6,7 +6,7 @@
 
 namespace ncclprof::reader {
 
-using format::kUnknown;
+using format::kUnknown;  // This is INT64_MIN, so `std::max` prefers any known time to it.
 
 void append_summaries(const int32_t* n_channels, size_t n_ops, ChannelView channels, ChannelSummary& out) {
   const size_t n_earlier = out.first_start.size();

@@ -1,4 +1,7 @@
 // Reduces the channels of each operation to its first and last times.
+//
+// A channel is trusted unless its times are impossible, or NCCL reported those of another operation and they could not
+// be repaired. nccl_prof/reader/timing/screening.py decides that.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +17,8 @@ struct ChannelSummary {
   Buffer<int64_t> last_start;
   Buffer<int64_t> first_end;
   Buffer<int64_t> last_end;
-  Buffer<int32_t> n_timed;  // Trusted channels that have ended.
-  Buffer<uint8_t> has_open;
+  Buffer<int32_t> n_timed;   // Trusted channels that have ended.
+  Buffer<uint8_t> has_open;  // 1 if any channel, trusted or not, has no end time.
   Buffer<uint8_t> lowest_channel;
 
   template <class Visit>

@@ -29,12 +29,16 @@ VERSION = 1
 _NAME = re.compile(r"(?P<series>.+)\.(?P<number>\d{6,9})" + re.escape(SUMMARY_SUFFIX), re.DOTALL)
 _HEADER_KEY, _CHECKPOINT_KEY = "nccl_prof", "nccl_prof_checkpoint"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The SQL types of the fields of `intervals.Member`, which explains them. `member` is the member's
+# place in `Intervals.members`.
 _MEMBER_TYPES = {
     **dict.fromkeys(("host", "gpu_uuid", "comm", "family"), "TEXT"),
     **dict.fromkeys(("member", "world_rank", "comm_size", "stage"), "INT"),
     "has_all_ranks": "BOOL",
     "kernels_per_step": "DOUBLE",
 }
+# Selects a file's rows. `sums` is the table from `Intervals.columns`. `$members` is a JSON list of
+# the members, which `unnest` turns into a row for each member and a column for each field.
 _ROWS = f"""
 SELECT $run AS run, $job_id AS job_id, start_unix_ns, {INTERVAL_NS}::BIGINT AS interval_ns,
   host, gpu_uuid, world_rank, stage, family, comm, comm_size,
@@ -51,8 +55,8 @@ ORDER BY member, start_unix_ns
 class Header:
     """Describes the job that a summary file belongs to."""
 
-    run: str  # The job's id, which is the same on all the nodes of one job.
-    job_id: str
+    run: str  # An id that the monitor computes. It is the same on all the nodes of one job.
+    job_id: str  # The scheduler's id for the job.
     folder: str  # The trace's folder, as the monitor saw it.
     began_unix_ns: int
     state: str  # One of running, exited and killed.

@@ -93,7 +93,8 @@ def find_jobs(files: list[SummaryFile], problems: list[str]) -> list[SummarisedJ
             by_series[header.folder, file.series][file.number] = file.path, header
     jobs: dict[str, SummarisedJob] = defaultdict(SummarisedJob)
     for (_, name), series in by_series.items():
-        # The earliest files may have been written before all of the job's ranks had appeared.
+        # Take `run` from the series' last file. A monitor computes it from the ranks that it has
+        # seen, so a file that was written before all of them had appeared may have another value.
         job = jobs[series[max(series)][1].run]
         job.series.add(name)
         for _, (path, header) in sorted(series.items()):

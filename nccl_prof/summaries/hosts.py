@@ -79,9 +79,12 @@ class _Ranker:
         def cost_of(columns: list[int]) -> int:
             """Return the time by which the ranks in these columns of the history delayed the job.
 
-            If the history cannot be judged, the monitor's costliest finding about them is used.
+            A history cannot be judged if it is too short, or if its ranks take turns on a GPU. The
+            monitor's costliest finding about these ranks is then used.
             """
             if judge is not None:
+                # `rank_delay` is the share of each interval by which each rank delayed the job.
+                # Take the worst of these ranks in each interval, times its length, and add them up.
                 return int(judge.rank_delay[:, columns].max(axis=1) @ judge.length_ns)
             ranks = {history.world_rank[each] for each in columns}
             own = (f for f in recorded if f["kind"] == "straggler" and ranks & {*f["ranks"]})

@@ -21,6 +21,8 @@ void* open_cupti() {
     throw Failure(std::string("NCCL_PROF_CUPTI is ") + given + ", which cannot be loaded.");
   }
   // Two copies of CUPTI in one process would conflict, so prefer one that the job has already loaded.
+  // CMakeLists.txt defines NCCL_PROF_CUPTI_WHEN_BUILT as the path of the CUPTI that the build found. It is just
+  // "libcupti.so" if the build found none, or is a portable build.
   for (const int flags : {RTLD_NOLOAD, 0}) {
     for (const char* name : {"libcupti.so.13", "libcupti.so.12", NCCL_PROF_CUPTI_WHEN_BUILT}) {
       if (void* library = dlopen(name, RTLD_NOW | RTLD_NODELETE | flags); library != nullptr) {
@@ -91,6 +93,7 @@ void check(CUresult result, const char* function) {
 void initialise() {
   [[maybe_unused]] static const bool once = [] {
     NCCL_PROF_PARAMETERS(CUpti_Profiler_Initialize_Params, parameters);
+    // This lookup throws if CUPTI is missing, before the driver is initialised. Its result is not needed.
     in_cupti("cuptiProfilerInitialize");
     check(NCCL_PROF_CUDA(cuInit)(0), "cuInit");
     NCCL_PROF_CALL(cuptiProfilerInitialize, parameters);

@@ -89,4 +89,6 @@ _SOURCE = Path(__file__).with_suffix(".cl").read_text()
 RING_STEP = Kernel("ring_step", cpu=_on_cpu, cuda=_SOURCE, opencl=_SOURCE)
 # For an OpenCL CPU, where each channel's group has a single work item.
 ONE_ITEM_RING_STEP = replace(RING_STEP, opencl_options="-DONE_ITEM")
+# A second kernel in ring_step.cl, which only stores the device's current ticks. timers.py uses it
+# to calibrate OpenCL's timer. CUDA and the CPU need no calibration, since they count nanoseconds.
 READ_TIMER = replace(ONE_ITEM_RING_STEP, name="read_timer", cpu=None, cuda=None)
