@@ -101,8 +101,9 @@ void append_channels(const Records& records, const ChannelRuns& runs, const Buff
 }
 
 // Tells whether a channel ends before it starts, or has a time beyond `limit`.
-// NOLINTNEXTLINE(readability-implicit-bool-conversion): with no branch, a loop over this can be vectorized.
 bool is_impossible(int64_t start, int64_t end, int64_t limit) {
+  // With no branch, a loop over this can be vectorized.
+  // NOLINTNEXTLINE(readability-implicit-bool-conversion,bugprone-signed-bitwise,hicpp-signed-bitwise)
   return (start <= -limit) | (end < start) | (end >= limit);
 }
 

@@ -98,7 +98,7 @@ uint64_t append_key(Column& codes, uint64_t n_codes, const T* key) {
     return n_codes;
   }
   if (largest_digit >= kMaxCode / n_codes && n_codes > n_rows) {
-    n_codes = rank_codes(codes, n_codes);
+    n_codes = std::max<uint64_t>(rank_codes(codes, n_codes), 1);
   }
   if (largest_digit >= kMaxCode / n_codes) {
     Column dense_key(key, key + n_rows);
@@ -128,12 +128,11 @@ bool are_all_equal(const int64_t* values) {
   return differences == 0;
 }
 
-// Combines `value_of(row)` over each group.
+// Combines each row's `value_of(row)` into its group's entry in `of_group`.
 template <class ValueOf, class Combine>
-NCCL_PROF_VECTORIZED Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
+NCCL_PROF_VECTORIZED void combine_into(int64_t* of_group, const Grouping& groups, int64_t empty, ValueOf value_of,
+                                       Combine combine) {
   constexpr size_t kBlockRows = 32;
-  Column result(count_groups(groups), empty);
-  int64_t* const of_group = result.data();
   const int64_t* const group = groups.group;
   const size_t n_rows = groups.n_rows;
   for (size_t first = 0; first < n_rows; first += kBlockRows) {
@@ -151,6 +150,13 @@ NCCL_PROF_VECTORIZED Column reduce(const Grouping& groups, int64_t empty, ValueO
       of_group[group[row]] = combine(of_group[group[row]], value_of(row));
     }
   }
+}
+
+// Combines `value_of(row)` over each group. An empty group gets `empty`.
+template <class ValueOf, class Combine>
+Column reduce(const Grouping& groups, int64_t empty, ValueOf value_of, Combine combine) {
+  Column result(count_groups(groups), empty);
+  combine_into(result.data(), groups, empty, value_of, combine);
   return result;
 }
 

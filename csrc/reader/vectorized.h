@@ -1,4 +1,6 @@
 // Marks a function whose loops should use the widest vectors that the processor has.
+//
+// Such a function must not throw or allocate, because GCC may end the process instead of passing the exception on.
 #pragma once
 
 // x86-64 can compare and multiply 64-bit integers in vectors only with these extensions, so such loops are built

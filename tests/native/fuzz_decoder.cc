@@ -43,12 +43,12 @@ std::string with_good_checksums(std::string_view bytes) {
 
 // Throws if the columns are not what Python relies on.
 void check(const ncclprof::reader::Columns& columns, size_t n_shapes) {
-  const auto& [ops, channels, members] = columns;
+  const auto& [ops, channels, summary, members] = columns;
   const auto is_known = [&](int32_t shape) { return static_cast<size_t>(shape) < n_shapes; };
   const size_t n_channels = std::accumulate(ops.n_channels.begin(), ops.n_channels.end(), size_t{0});
   if (!std::is_sorted(ops.kernel.begin(), ops.kernel.end()) || ops.is_call_time.size() != ops.number.size() ||
       ops.offset_ns.size() != ops.number.size() || channels.end.size() != n_channels ||
-      !std::all_of(ops.shape.begin(), ops.shape.end(), is_known)) {
+      summary.n_timed.size() != ops.number.size() || !std::all_of(ops.shape.begin(), ops.shape.end(), is_known)) {
     throw std::logic_error("the columns are inconsistent");
   }
 }

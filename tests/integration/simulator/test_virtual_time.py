@@ -175,9 +175,9 @@ def test_a_ring_sends_the_bytes_that_the_formula_gives(tmp_path):
     )
 
 
-def test_an_all_to_all_of_many_ranks_overruns_no_ring():
+def test_an_all_to_all_of_many_ranks_overruns_no_ring(tmp_path):
     job = workload(Step(op="AllToAll", bytes="1MiB"), nodes=75, gpus_per_node=4, steps=1)
-    result = nccl_prof.simulate(job, plugin=nccl_prof.plugin_path())
+    result = nccl_prof.simulate(job, tmp_path, plugin=nccl_prof.plugin_path())
     assert (result.n_channels, result.n_overruns) == (2 * 300 * 300, 0)
 
 

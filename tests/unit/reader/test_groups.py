@@ -36,9 +36,10 @@ def test_a_median_may_be_the_most_extreme_integer(values):
     assert groups.lower_median(np.array(values), np.zeros(3, int)).tolist() == [values[0]]
 
 
-def test_a_negative_group_is_refused():
+@pytest.mark.parametrize("name", ["group_min", "group_max", "group_sum", "lower_median"])
+def test_a_negative_group_is_refused(name):
     with pytest.raises(ValueError, match="negative"):
-        groups.group_count(np.array([0, -1]))
+        getattr(groups, name)(np.array([1, 2]), np.array([0, -1]))
 
 
 @pytest.mark.parametrize("seed", range(20))
