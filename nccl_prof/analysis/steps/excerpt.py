@@ -75,12 +75,17 @@ class Excerpt:
         return cell
 
     @cached_property
+    def cell_starts(self) -> Array:
+        """Return the row at which each cell begins."""
+        return groups.run_starts(self.cell)
+
+    @cached_property
     def slot(self) -> Array:
         """Return each kernel's slot. Steps with different kinds of kernel share no slots."""
         kernels, cell = self.kernels, self.cell
         # `content` is a hash of a kernel's work, so `done` identifies the step's work before it.
         done = kernels.content.cumsum() - kernels.content
-        done -= done[groups.run_starts(cell)][cell]
+        done -= done[self.cell_starts][cell]
         content = groups.factorize(groups.group_sum(kernels.content, cell))[cell]
         # Tiny collectives add nothing to what is done, so their order tells them apart.
         return groups.factorize(

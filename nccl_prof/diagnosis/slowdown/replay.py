@@ -52,7 +52,7 @@ class Replay:
             np.median(excerpt.step[rows(self._kernels.worker)])
             for rows in (groups.run_starts, groups.run_ends)
         )
-        step = excerpt.step[groups.run_starts(excerpt.cell)]
+        step = excerpt.step[excerpt.cell_starts]
         is_judged: Array = (step >= judged[0]) & (step <= judged[-1])
         is_whole: Array = is_judged & (step > first) & ((step < last) | (last >= judged[-1]))
         # The excerpt of a very large job may have no other steps.
@@ -85,8 +85,8 @@ class Replay:
         A rank seems slow if it waits less than its peers in collectives that overlap compute, since
         less of its compute is then hidden. That happens to ranks that work closely with a slow one.
         """
-        is_delayed, cell = self._in_excerpt(suspect)[0], self.excerpt.cell
-        worker = self._kernels.worker[groups.run_starts(cell)][is_delayed]
+        is_delayed = self._in_excerpt(suspect)[0]
+        worker = self._kernels.worker[self.excerpt.cell_starts][is_delayed]
         column, n_workers = np.searchsorted(suspect.workers, worker), len(suspect.workers)
         n_cells = groups.group_count(column, n_workers)
         real_ns, seeming_ns = (
@@ -105,7 +105,7 @@ class Replay:
 
     def _in_excerpt(self, suspect: Suspect) -> tuple[Array, Array]:
         """Return, for each cell of the excerpt, whether a suspect delays it, and by how much."""
-        first = groups.run_starts(self.excerpt.cell)
+        first = self.excerpt.cell_starts
         step, worker = self.excerpt.step[first], self._kernels.worker[first]
         judged = self._compared.times.step
         row = np.searchsorted(judged, step).clip(max=len(judged) - 1)
@@ -148,7 +148,7 @@ class Replay:
         excerpt, excess_ns = self.excerpt, self.compute.excess_ns
         if suspect.is_across_stages:
             excess_ns = excess_ns + self.compute.stage_excess_ns()
-        first = groups.run_starts(excerpt.cell)
+        first = excerpt.cell_starts
         least_ns = self._compared.least_ns[self._kernels.worker[first]]
         is_uneven = np.abs(self.compute.by_cell(excess_ns)) > least_ns
         is_uneven &= self._is_replayed
@@ -170,5 +170,5 @@ class Replay:
     def worst_delays_ns(self, suspect: Suspect) -> int:
         """Return the sum of a suspect's longest delay in each step of the excerpt."""
         is_delayed, delay_ns = self._in_excerpt(suspect)
-        step = self.excerpt.step[groups.run_starts(self.excerpt.cell)] - self.excerpt.step.min()
+        step = self.excerpt.step[self.excerpt.cell_starts] - self.excerpt.step.min()
         return int(groups.group_max(delay_ns * is_delayed, step).clip(0).sum())

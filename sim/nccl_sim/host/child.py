@@ -145,7 +145,7 @@ def exported_versions(library: Path) -> list[int]:
 
 
 def _main(folder: Path) -> None:
-    """In the child, call the pickled function, and leave its result or its Error in `folder`."""
+    """Call the pickled function in the child, and leave its result or its Error in `folder`."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die when the parent does.
     try:

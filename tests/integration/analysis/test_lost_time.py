@@ -61,7 +61,7 @@ def test_a_cost_is_right_if_only_a_few_steps_are_replayed(tmp_path, monkeypatch,
 
 
 def test_a_run_of_bad_luck_under_uneven_work_is_no_straggler(tmp_path):
-    """With this seed, rank 0 draws more work than its peers in 9 of 11 steps."""
+    """This seed gives rank 0 more work than its peers in 9 of 11 steps."""
     job = Workload(base="fsdp", machine="a100", nodes=1, steps=24, seed=2743406508)
     trace = traced(tmp_path, job, faults=["imbalance,cause=work,spread=0.4446"])
     assert only_finding(trace).kind == "imbalance"

@@ -95,7 +95,7 @@ class _IdealPipeline:
         return chunk_pass.chunk != (0 if chunk_pass.is_forward else self._n_chunks - 1)
 
     def _wait_for_input(self, stage: _Stage) -> None:
-        """With `overlaps`, add one wait for the next pass's input, once that has been sent."""
+        """Add one wait for the next pass's input once it is sent, if exchanges overlap compute."""
         if self._overlaps and not stage.has_waited and stage.waiting[0] in self._delivered:
             stage.events.append(WaitForExchanges())
             stage.has_waited = True
